@@ -1,0 +1,1 @@
+"""Elastic training on Ray Train and DeepSpeed: an interrupted run is the same run."""

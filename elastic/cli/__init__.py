@@ -1,0 +1,1 @@
+"""The `elastic` command: parse, call, print."""

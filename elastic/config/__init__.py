@@ -1,0 +1,1 @@
+"""The run config: its schema, and how it is read."""

@@ -1,0 +1,62 @@
+"""What a task and the token store say to each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+Row = Mapping[str, Any]
+Sample = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Document:
+    """One row of a user's file, as tokens."""
+
+    tokens: np.ndarray
+    boundaries: np.ndarray | None = None
+    """Where each part (a sentence, a span) ends, as offsets into `tokens`."""
+    loss_mask: np.ndarray | None = None
+    """Which tokens are labels. None means all."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A well-formed row that the task cannot learn from. It is counted by its reason and reported."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """A broken row. It stops the preparation with its file, its row and this cause."""
+
+    cause: str
+
+
+class Encoder(Protocol):
+    """Turns rows into documents."""
+
+    @property
+    def fields(self) -> Sequence[Sequence[str]]:
+        """The sets of columns that a row may have, best first: `[["messages"], ["prompt", "completion"]]`."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """All that decides the tokens, beside the files and the tokenizer. It keys the cache."""
+
+    def encode(self, rows: Sequence[Row]) -> Sequence[Document | Unusable | Malformed]:
+        """One result for each row. A row has one of the sets in `fields`, spelled as there."""
+
+
+class Samples(Protocol):
+    """A task's view of a token store, as a numbered list of samples."""
+
+    def __len__(self) -> int: ...
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """The sample. All its randomness comes from `rng`, which is keyed by seed, epoch and index."""
+
+    def documents(self, index: int) -> Sequence[int]:
+        """The store's documents that the sample is cut from."""

@@ -1,0 +1,1 @@
+"""Read-only views of a run. Nothing here imports torch or Ray."""

@@ -1,0 +1,97 @@
+"""The entries of a run's journal: every decision that must outlive a process."""
+
+import time
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Reason = Literal[
+    "start",
+    "resume",
+    "driver_lost",
+    "worker_lost",
+    "node_lost",
+    "preempted",
+    "grow",
+    "hang",
+    "error",
+    "rollback",
+]
+"""Why an attempt began."""
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    time: float = Field(default_factory=time.time)
+
+
+class Worker(BaseModel):
+    rank: int
+    pid: int
+    node_id: str
+
+
+class AttemptBegan(_Entry):
+    kind: Literal["attempt_began"] = "attempt_began"
+    attempt: int
+    workers: int
+    reason: Reason
+    detail: str = ""
+
+
+class Restored(_Entry):
+    """The attempt goes on from `step`. What earlier attempts did past that step is no longer the run."""
+
+    kind: Literal["restored"] = "restored"
+    attempt: int
+    step: int
+    checkpoint: str | None
+    workers: list[Worker]
+
+
+class AttemptEnded(_Entry):
+    kind: Literal["attempt_ended"] = "attempt_ended"
+    attempt: int
+    detail: str = ""
+
+
+class SetAside(_Entry):
+    """A checkpoint was found damaged."""
+
+    kind: Literal["set_aside"] = "set_aside"
+    checkpoint: str
+    cause: str
+
+
+class Extended(_Entry):
+    """After `at_step` the run is `steps` long, and its rate re-warms over `rewarm` steps."""
+
+    kind: Literal["extended"] = "extended"
+    at_step: int
+    steps: int
+    rewarm: int
+
+
+class Rewound(_Entry):
+    """What attempts up to `attempt` did past `step` is no longer the run, and `skip` make no update."""
+
+    kind: Literal["rewound"] = "rewound"
+    attempt: int
+    step: int
+    skip: list[int] = []
+    automatic: bool = False
+    cause: str = ""
+
+
+class RunEnded(_Entry):
+    kind: Literal["run_ended"] = "run_ended"
+    state: Literal["finished", "stopped", "failed"]
+    step: int
+    detail: str = ""
+
+
+Event = Annotated[
+    AttemptBegan | Restored | AttemptEnded | SetAside | Extended | Rewound | RunEnded,
+    Field(discriminator="kind"),
+]

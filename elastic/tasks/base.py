@@ -1,0 +1,109 @@
+"""The interface between a recipe and the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from elastic.config.schema import RunConfig
+from elastic.config.section import Section
+from elastic.data.documents import Encoder, Sample, Samples
+from elastic.data.encoders import TextEncoder
+from elastic.data.store import TokenStore
+from elastic.models.configs import resolve_model_config
+from elastic.models.weights import drawn_weights, pretrained_weights
+
+Batch = dict[str, Tensor]
+Gather = Callable[[Callable[[nn.Module, Batch], Tensor]], list[Tensor]]
+"""Runs a function, with no graph, on every micro-batch of the step, each under the dropout it will train
+with. Every rank gets all the results, in order."""
+
+
+class Task(ABC):
+    """What is trained. Every method must be a pure function of its arguments and the config."""
+
+    Options: ClassVar[type[Section]] = Section
+    """The keys allowed beside `type` in the config's `task` section."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        options: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        model_config: PreTrainedConfig | None,
+    ) -> None:
+        self.config = config
+        self.options = options
+        self.tokenizer = tokenizer
+        self.model_config: Any = model_config
+
+    @classmethod
+    def resolve_model_config(
+        cls, config: RunConfig, tokenizer: PreTrainedTokenizerBase
+    ) -> PreTrainedConfig | None:
+        """The `transformers` config, if the model has one. Resolved once, then stored with the run."""
+        return resolve_model_config(config.model, tokenizer)
+
+    def encoder(self) -> Encoder:
+        """How rows become documents. By default: their text, then end-of-text."""
+        return TextEncoder(self.tokenizer, self.config.data.text_field)
+
+    @abstractmethod
+    def samples(self, store: TokenStore, *, training: bool) -> Samples:
+        """How documents become samples."""
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """A micro-batch. By default each field is stacked."""
+        return {name: torch.from_numpy(np.stack([one[name] for one in samples])) for name in samples[0]}
+
+    def describe(self, sample: Sample) -> dict[str, str]:
+        """The sample as people read it, for `elastic check` and `elastic batch`."""
+        return {
+            name: self.tokenizer.decode([token for token in sample[name].ravel().tolist() if token >= 0])
+            for name in ("input_ids", "labels")
+            if name in sample
+        }
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model, built on the CPU under the run's seed.
+
+        Parameters left on the meta device (see `elastic.models.weights.empty_parameters`) take their values
+        from `pretrained_weights` or `draw_weights`, one at a time, so that no worker holds the whole model.
+        """
+
+    def pretrained_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
+        """The pretrained values of meta parameters, by their names in `model`; memory-mapped if large."""
+        return pretrained_weights(model, self.config.model) if self.config.model.name else {}
+
+    def draw_weights(self, model: nn.Module, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Random values for the named meta parameters, drawn for each module from the seed and its name."""
+        return drawn_weights(model, names, self.config.seed)
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[str, int]:
+        """For each term of the loss, how many things it sums over: tokens, masked positions, pairs."""
+
+    def whole_step(self, gather: Gather) -> Sequence[Batch] | None:
+        """An optional pass over the whole step before training on it; returns extra fields by micro-batch.
+
+        In evaluation, each `train.global_batch` samples count as one step.
+        """
+        return None
+
+    @abstractmethod
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """For each term, its fp32 sum over the micro-batch. The loop divides by the whole step's count."""
+
+    def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:
+        """Write the model for use elsewhere. `variant` names another form, such as `merged` or `encoder`."""
+        raise NotImplementedError
+
+    def load_export(self, folder: Path) -> nn.Module:
+        """Read what `export` wrote by default, as a model that `losses` accepts."""
+        raise NotImplementedError

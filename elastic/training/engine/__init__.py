@@ -1,0 +1,1 @@
+"""Sharded training state on DeepSpeed. The only package that imports it."""

@@ -1,0 +1,60 @@
+"""What the loop needs from whatever runs it: Ray Train, or plain `torch.distributed`."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Phase = Literal[
+    "start",
+    "restore",
+    "step",
+    "evaluate",
+    "snapshot",
+    "wait_for_save",
+    "save.begin",
+    "save.shard_written",
+    "save.shards_gathered",
+    "save.committed",
+    "delete.uncommitted",
+    "delete.done",
+    "rollback.decided",
+    "rollback.recorded",
+]
+"""Points that a worker passes. Those under `save.` and `delete.` are passed by its background thread."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A checkpoint whose manifest is written."""
+
+    name: str
+    step: int
+    eval_loss: float | None
+    """Finite, or None."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended when nothing failed. All up to `step` is durable."""
+
+    kind: Literal["finished", "paused", "rolled_back"]
+    step: int
+    detail: str = ""
+
+
+class Host(Protocol):
+    """The host has joined the default process group before the loop starts."""
+
+    @property
+    def node_id(self) -> str: ...
+
+    def offered_checkpoint(self) -> str | None:
+        """The name of the checkpoint that the host would restore. Storage has the last word."""
+
+    def wants_pause(self) -> bool:
+        """Whether to save and return. Asked every step, so it must not block; one rank's yes is enough."""
+
+    def report(self, commit: Commit) -> None:
+        """Told of each commit, on the training thread of every rank, in the same order."""
+
+    def reached(self, phase: Phase, step: int) -> None:
+        """A sign of life, as a phase begins. It must not block."""
