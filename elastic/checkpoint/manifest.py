@@ -1,0 +1,120 @@
+"""A checkpoint's manifest. It is written last, and writing it is the commit."""
+
+import json
+import re
+from typing import Any
+
+import xxhash
+from pydantic import BaseModel, ValidationError
+
+from elastic.errors import DamagedCheckpointError, NewerFormatError
+from elastic.runs.storage import Folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)-a(\d+)")
+
+
+def checkpoint_name(step: int, attempt: int) -> str:
+    """The attempt is in the name so that a replayed step never merges with stale shards."""
+    return f"step-{step:08d}-a{attempt:04d}"
+
+
+def step_and_attempt(name: str) -> tuple[int, int] | None:
+    match = _NAME.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+class Retention(BaseModel):
+    """The policy in force at the save."""
+
+    keep_best: int
+    keep_last: int
+    keep_every: int | None = None
+    sound_step: int | None = None
+    """With rollback on: the newest step that the divergence guard does not suspect."""
+
+
+class Probe(BaseModel):
+    """How the model behaved at the save."""
+
+    losses: dict[str, float | None]
+    sample: str
+    """Checksum of the sample that gave the losses."""
+    software: dict[str, str]
+    hardware: dict[str, str]
+
+
+class Contents(BaseModel):
+    """What the loop knows of a checkpoint before it is written."""
+
+    step: int
+    attempt: int
+    generation: int
+    parent: str | None
+    eval_loss: float | None = None
+    eval_losses: dict[str, float | None] = {}
+    ranked: bool = False
+    """Whether the score competes for best: it is finite, and `min_improvement` did not turn it down."""
+    retention: Retention
+    optimizer: dict[str, float]
+    """The optimizer's counter and the loss scaler. They are part of the digest."""
+    run_state: dict[str, Any] = {}
+    """Best score, patience and the divergence guard's history: they roll back with the weights."""
+    ties: dict[str, str] = {}
+    """Each further name of a shared parameter, and the name that it is stored under."""
+    base: dict[str, str] = {}
+    """Checksums of the frozen pretrained weights, which are not stored."""
+    probe: Probe | None = None
+
+
+class Manifest(Contents):
+    format: int = FORMAT
+    time: float
+    digest: str
+    size: int
+    """Bytes in the shards."""
+    indexes: list[str]
+    """The checksum of each writer's index, which in turn holds those of its shard."""
+    files: dict[str, str]
+    """The checksums of the layout and the assets."""
+
+    def encode(self) -> bytes:
+        fields = self.model_dump(mode="json")
+        return json.dumps({**fields, "checksum": _fields_checksum(fields)}, indent=1).encode()
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    """Raises FileNotFoundError for a checkpoint that was never committed."""
+    data = folder.read(MANIFEST)
+    try:
+        fields = json.loads(data)
+        if fields["format"] > FORMAT:
+            raise NewerFormatError(
+                f"{folder.location} has checkpoint format {fields['format']}, and this release reads up to "
+                f"{FORMAT}; upgrade elastic"
+            )
+        if fields.pop("checksum") != _fields_checksum(fields):
+            raise DamagedCheckpointError(f"{MANIFEST} does not match its checksum")
+        return Manifest.model_validate(fields)
+    except (ValueError, KeyError, TypeError, ValidationError) as error:
+        raise DamagedCheckpointError(f"{MANIFEST} is not a valid manifest") from error
+
+
+def read_checked(folder: Folder, name: str, expected: str) -> bytes:
+    """A small file of a checkpoint, which must be there and match."""
+    try:
+        data = folder.read(name)
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{name} is missing") from None
+    if checksum(data) != expected:
+        raise DamagedCheckpointError(f"{name} does not match its checksum")
+    return data
+
+
+def _fields_checksum(fields: dict[str, Any]) -> str:
+    return checksum(json.dumps(fields, sort_keys=True).encode())

@@ -1,0 +1,56 @@
+"""What to keep. Each rule says what it wants, and the result is the union."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from elastic.checkpoint.manifest import Retention
+
+
+class Candidate(Protocol):
+    @property
+    def step(self) -> int: ...
+    @property
+    def eval_loss(self) -> float | None: ...
+    @property
+    def ranked(self) -> bool: ...
+
+
+def ranking(candidates: Sequence[Candidate]) -> list[int]:
+    """The steps of those that compete for best: lowest loss first, the earlier on a tie."""
+    scores = [(one.eval_loss, one.step) for one in candidates if one.ranked and one.eval_loss is not None]
+    return [step for _, step in sorted(scores)]
+
+
+def _best(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
+    return ranking(candidates)[: policy.keep_best]
+
+
+def _last(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
+    return sorted(one.step for one in candidates)[-policy.keep_last :]
+
+
+def _every(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
+    return [one.step for one in candidates if policy.keep_every and one.step % policy.keep_every == 0]
+
+
+def _rollback(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
+    if policy.sound_step is None:
+        return []
+    return sorted(one.step for one in candidates if one.step <= policy.sound_step)[-1:]
+
+
+_RULES: dict[str, Callable[[Sequence[Candidate], Retention], list[int]]] = {
+    "best": _best,
+    "last": _last,
+    "every": _every,
+    "rollback": _rollback,
+}
+
+
+def reasons_to_keep(candidates: Sequence[Candidate], policy: Retention) -> dict[int, list[str]]:
+    """For each step that is kept, the rules that want it."""
+    reasons: dict[int, list[str]] = {}
+    for name, rule in _RULES.items():
+        for step in rule(candidates, policy):
+            reasons.setdefault(step, []).append(name)
+    return reasons

@@ -1,0 +1,72 @@
+"""The short copy that training waits for: a rank's share of the state, laid out as its shard file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from elastic.checkpoint.pieces import Piece, as_bytes
+
+
+class Snapshot:
+    """One buffer, allocated once and reused by every save."""
+
+    def __init__(self, shares: Sequence[Piece]) -> None:
+        # Widest types first, so that every tensor is aligned with no padding, which safetensors forbids.
+        held = sorted((piece for piece in shares if len(piece.data)), key=lambda p: -p.data.element_size())
+        header, self.offsets, size = _plan_file(held)
+        on_device = any(piece.data.is_cuda for piece in held)
+        self._image = torch.empty(size, dtype=torch.uint8, pin_memory=on_device)
+        self._image[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+        self._stream = torch.cuda.Stream() if on_device else None
+        self.pieces = [replace(piece, data=self._slot(piece)) for piece in held]
+
+    def take(self, shares: Sequence[Piece]) -> None:
+        """Copy the state. From a GPU this only queues the copy, which overlaps the next forward pass."""
+        live = {piece.key: piece.data for piece in shares}
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        for piece in self.pieces:
+            # A forward pass may change a buffer, so those cannot be left in the queue.
+            if self._stream is None or piece.kind == "buffer":
+                piece.data.copy_(live[piece.key])
+            else:
+                with torch.cuda.stream(self._stream):
+                    piece.data.copy_(live[piece.key], non_blocking=True)
+
+    def settle(self) -> None:
+        """Wait for a queued copy. Call it before reading the snapshot, and before changing the state."""
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    @property
+    def image(self) -> memoryview:
+        return as_bytes(self._image).data
+
+    def first_non_finite(self) -> str | None:
+        """Buffers are exempt: masks hold infinities on purpose."""
+        for piece in self.pieces:
+            if piece.kind != "buffer" and not all(bound.isfinite() for bound in torch.aminmax(piece.data)):
+                return piece.key
+        return None
+
+    def _slot(self, piece: Piece) -> torch.Tensor:
+        offset = self.offsets[piece.key]
+        return self._image[offset : offset + piece.data.nbytes].view(piece.data.dtype)
+
+
+def _plan_file(pieces: Sequence[Piece]) -> tuple[bytes, dict[str, int], int]:
+    """The safetensors header, each tensor's offset in the file, and the file's size."""
+    entries, starts, end = {}, {}, 0
+    for piece in pieces:
+        starts[piece.key], end = end, end + piece.data.nbytes
+        entries[piece.key] = {
+            "dtype": piece.dtype,
+            "shape": [len(piece.data)],
+            "data_offsets": [starts[piece.key], end],
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {key: len(header) + start for key, start in starts.items()}, len(header) + end

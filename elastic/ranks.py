@@ -1,0 +1,57 @@
+"""Small collectives on the CPU, by which ranks agree."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A gloo process group, or a process on its own. One thread at a time may use it."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank = group.rank() if group else 0
+        self.size = group.size() if group else 1
+
+    @classmethod
+    def everyone(cls, *, private: bool = False) -> "Ranks":
+        """All workers. A `private` group's collectives can run beside those of the training thread."""
+        if dist.get_world_size() == 1:
+            return cls()
+        if dist.get_backend() == "gloo" and not private:
+            return cls(dist.group.WORLD)
+        return cls(dist.new_group(backend="gloo"))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: torch.Tensor) -> torch.Tensor:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+    def _reduce(self, values: torch.Tensor, op: Any) -> torch.Tensor:
+        values = values.cpu()
+        if self.size > 1:
+            dist.all_reduce(values, op, group=self._group)
+        return values
