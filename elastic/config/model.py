@@ -31,7 +31,7 @@ class LoraConfig(Section):
     """Dropout on the adapters' input."""
     target_modules: list[str] | str = "all-linear"
     """The modules to adapt, as `peft` names them."""
-    modules_to_save: list[str] = []
+    modules_to_save: list[str] = Field(default_factory=list)
     """Modules to train in full beside the adapters."""
 
 
@@ -42,13 +42,13 @@ class ModelConfig(Section):
     """A Hub id or a folder."""
     revision: str | None = None
     """The Hub branch, tag or commit of `name`."""
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = Field(default_factory=dict)
     """A `transformers` config with its `model_type`. With `name`, overrides of that model's config."""
     tokenizer: str | None = None
     """`bytes` (built in), a Hub id or a folder. The default is the model's own, or `bytes` with no `name`."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model or tokenizer."""
-    freeze: list[str] = []
+    freeze: list[str] = Field(default_factory=list)
     """Parameters that do not train: names, module names or globs, such as `transformer.h.0`."""
     lora: LoraConfig | None = None
     """LoRA through `peft`."""

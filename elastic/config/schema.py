@@ -1,23 +1,25 @@
 """The whole run config."""
 
+import re
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from elastic.config.cluster import ClusterConfig
 from elastic.config.data import DataConfig
 from elastic.config.model import ModelConfig, TaskConfig
 from elastic.config.optimization import OptimizerConfig, ScheduleConfig
 from elastic.config.section import Section
+from elastic.config.tracking import TrackingConfig
 from elastic.config.training import CheckpointConfig, EvalConfig, GuardConfig, TrainConfig
 
 
 class RunConfig(Section):
     """Everything that defines a run."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)
+    name: str
     """The run lives at `<storage>/<name>`."""
-    storage: str = "runs"
+    storage: str = Field("runs", min_length=1)
     """A folder, `s3://...` or `gs://...`."""
     seed: int = Field(0, ge=0)
     """Decides the initial weights, the order of the data, masks and dropout."""
@@ -30,9 +32,38 @@ class RunConfig(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
-    deepspeed: dict[str, Any] = {}
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
     """A DeepSpeed config, inline or as the path of a `ds_config.json`."""
     cluster: ClusterConfig = ClusterConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_one_folder_name(cls, name: object) -> object:
+        name = str(name) if type(name) is int else name
+        if isinstance(name, str) and not re.fullmatch(r"[^\W_][\w.-]{0,127}", name):
+            raise ValueError(
+                f"{name!r} cannot name a folder; use up to 128 letters, digits, '.', '_' and '-', "
+                "starting with a letter or a digit"
+            )
+        return name
+
+    @field_validator("storage")
+    @classmethod
+    def _is_not_a_windows_path(cls, storage: str) -> str:
+        if re.match(r"[A-Za-z]:[\\/]|\\\\", storage):
+            raise ValueError(f"{storage} is a Windows path; give a folder on the machines that train")
+        return storage if "://" in storage else storage.replace("\\", "/")
+
+    @model_validator(mode="after")
+    def _optimizer_suits_the_stage(self) -> "RunConfig":
+        if self.optimizer.type == "adafactor" and self.zero_stage > 0:
+            raise ValueError(
+                f"optimizer.type adafactor would be wrong at ZeRO stage {self.zero_stage}: "
+                "it factors each matrix by rows and columns, and ZeRO gives it flat partitions. "
+                "Use stage 0, or rms_adamw"
+            )
+        return self
 
     @property
     def run_location(self) -> str:

@@ -40,7 +40,7 @@ class TrainConfig(Section):
     exact: bool = False
     """Make the weights bit-identical at any number of workers and any ZeRO stage."""
     threads: PositiveInt | None = None
-    """CPU threads for each worker. The default is 1 with `exact`, and otherwise the worker's share of its node."""
+    """CPU threads for each worker. The default is 1 with `exact`, or else its share of the node."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     compile: bool = False

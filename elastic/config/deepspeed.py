@@ -1,0 +1,206 @@
+"""Folding a DeepSpeed config into the run config, so that each setting has one home.
+
+"auto" takes the run config's value. A number fills a key that the run config leaves out, and must agree with
+one that it gives. What stays under `deepspeed` is only what the engine takes.
+"""
+
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from elastic.config.deepspeed_schema import UNSUPPORTED, WITHOUT_EFFECT, DeepSpeedFile, Optimizer, Scheduler
+from elastic.config.optimization import OptimizerConfig, ScheduleConfig
+from elastic.config.training import TrainConfig
+from elastic.config.validation import validate_section
+from elastic.errors import ConfigError
+
+_SECTIONS: dict[str, Any] = {"train": TrainConfig, "optimizer": OptimizerConfig, "schedule": ScheduleConfig}
+_OUR_SHAPE = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_NVME_TUNING = {"nvme_path", "buffer_count", "buffer_size", "max_in_cpu", "fast_init"}
+_NVME_TUNING |= {"pipeline_read", "pipeline_write"}
+_FOR_THE_ENGINE: dict[str, Any] = {
+    "zero_optimization": True,
+    "communication_data_type": True,
+    "data_types": True,
+    "fp16": True,
+}
+
+
+def fold_deepspeed(raw: dict[str, Any]) -> None:
+    """Move the optimizer, scheduler, batch, clipping and precision out of `raw["deepspeed"]`, in place."""
+    given = raw.get("deepspeed")
+    if not isinstance(given, dict) or not all(isinstance(raw.get(name, {}), dict) for name in _SECTIONS):
+        return  # the schema says what is wrong
+    _modernise(given)
+    _refuse_unsupported(given)
+    for key in WITHOUT_EFFECT:
+        _pop(given, key)
+    file = validate_section(DeepSpeedFile, given, "deepspeed")
+    _fold_batch(raw, file)
+    _fold_precision(raw, file)
+    _settle(raw, "optimizer.clip", file.gradient_clipping, "gradient_clipping")
+    if file.optimizer:
+        _fold_optimizer(raw, file.optimizer, rate_is_scheduled=_sets_peak(file.scheduler))
+    if file.scheduler:
+        _fold_scheduler(raw, file.scheduler)
+    kept = file.model_dump(
+        mode="json",
+        include=_FOR_THE_ENGINE,
+        exclude={"fp16": {"enabled"}},
+        exclude_unset=True,
+        exclude_none=True,
+    )
+    raw["deepspeed"] = {key: value for key, value in kept.items() if value}
+
+
+def _pop(mapping: Any, dotted: str) -> Any:
+    *parents, last = dotted.split(".")
+    for part in parents:
+        mapping = mapping.get(part) if isinstance(mapping, dict) else None
+    return mapping.pop(last, None) if isinstance(mapping, dict) else None
+
+
+def _modernise(given: dict[str, Any]) -> None:
+    """Rewrite the older spellings that DeepSpeed still reads."""
+    if "bfloat16" in given and "bf16" not in given:
+        given["bf16"] = given.pop("bfloat16")
+    if isinstance(given.get("zero_optimization"), bool):
+        given["zero_optimization"] = {"stage": int(given["zero_optimization"])}
+    zero = given.get("zero_optimization")
+    if not isinstance(zero, dict):
+        return
+    pinned = zero.pop("cpu_offload_use_pin_memory", None)
+    for old, new in [("", "optimizer"), ("_param", "param"), ("_params", "param")]:
+        if zero.pop(f"cpu_offload{old}", None):
+            zero.setdefault(f"offload_{new}", {"device": "cpu", "pin_memory": pinned})
+    for name in ("offload_optimizer", "offload_param"):
+        offload = zero.get(name)
+        if not isinstance(offload, dict):
+            continue
+        where = f"deepspeed.zero_optimization.{name}"
+        if offload.get("device") == "nvme":
+            raise ConfigError(f"{where}.device: nvme is not supported, as its state cannot be saved; use cpu")
+        if offload.pop("ratio", 1) != 1:
+            raise ConfigError(f"{where}.ratio is not supported, as it splits the state; offload all or none")
+        zero[name] = {key: value for key, value in offload.items() if key not in _NVME_TUNING}
+
+
+def _refuse_unsupported(given: dict[str, Any]) -> None:
+    for key, reason in UNSUPPORTED.items():
+        if _is_on(key, _pop(given, key)):
+            raise ConfigError(f"deepspeed.{key} is not supported: {reason}")
+    optimizer = given.get("optimizer")
+    kind = optimizer.get("type") if isinstance(optimizer, dict) else None
+    if isinstance(kind, str) and kind.lower() not in ("adam", "adamw"):
+        raise ConfigError(
+            f"deepspeed.optimizer.type {kind} is not supported: only Adam and AdamW give the same update "
+            "however ZeRO splits the state. See optimizer.type for the other optimizers that elastic has"
+        )
+
+
+def _is_on(key: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        if "enabled" in value:
+            return value["enabled"] not in (False, "auto", "false")
+        return any(_is_on(inner, setting) for inner, setting in value.items())
+    if key.endswith(("size", "stages", "factor")) and isinstance(value, int | float):
+        return value > 1 or 0 < value < 1
+    return bool(value)
+
+
+def _settle(raw: dict[str, Any], ours: str, value: Any, theirs: str) -> None:
+    if value is None or value == "auto":
+        return
+    section, key = ours.split(".")
+    stated = _stated(raw, ours)
+    if stated is not None and stated != value:
+        raise _conflict(theirs, value, ours, stated)
+    raw.setdefault(section, {})[key] = value
+
+
+def _stated(raw: dict[str, Any], ours: str) -> Any:
+    """What the run config gives for a key, read as the schema will read it."""
+    section, key = ours.split(".")
+    value = raw.get(section, {}).get(key)
+    try:
+        return TypeAdapter(_SECTIONS[section].model_fields[key].annotation).validate_python(value)
+    except ValidationError:
+        return value
+
+
+def _conflict(theirs: str, value: Any, ours: str, stated: Any) -> ConfigError:
+    fix = "remove one of them" if theirs.endswith(".type") else 'make them agree, or set the first to "auto"'
+    return ConfigError(f"deepspeed.{theirs} is {value}, but {ours} is {stated}; {fix}")
+
+
+def _fold_batch(raw: dict[str, Any], file: DeepSpeedFile) -> None:
+    _settle(raw, "train.global_batch", file.train_batch_size, "train_batch_size")
+    _settle(raw, "train.micro_batch", file.train_micro_batch_size_per_gpu, "train_micro_batch_size_per_gpu")
+    accumulation = file.gradient_accumulation_steps
+    batch, micro = (
+        _stated(raw, f"train.{key}") or TrainConfig.model_fields[key].default
+        for key in ("global_batch", "micro_batch")
+    )
+    # Accumulation follows the number of workers, so a number only has to be right for one of them.
+    if all(isinstance(one, int) and one > 0 for one in (accumulation, batch, micro)) and batch % (
+        micro * accumulation
+    ):
+        raise ConfigError(
+            f"deepspeed.gradient_accumulation_steps is {accumulation}, but train.global_batch is {batch} in "
+            f'micro-batches of {micro}, which no number of workers gives; set the first to "auto"'
+        )
+
+
+def _fold_precision(raw: dict[str, Any], file: DeepSpeedFile) -> None:
+    if file.fp16.enabled is True and file.bf16.enabled is True:
+        raise ConfigError("deepspeed.fp16.enabled and deepspeed.bf16.enabled are both true; choose one")
+    stated = _stated(raw, "train.precision")
+    for precision, enabled in [("fp16", file.fp16.enabled), ("bf16", file.bf16.enabled)]:
+        if enabled != "auto" and stated is not None and enabled != (stated == precision):
+            raise _conflict(f"{precision}.enabled", str(enabled).lower(), "train.precision", stated)
+        if enabled is True:
+            raw.setdefault("train", {})["precision"] = precision
+
+
+def _fold_optimizer(raw: dict[str, Any], optimizer: Optimizer, rate_is_scheduled: bool) -> None:
+    params = optimizer.params
+    # DeepSpeed's "Adam" decouples the decay too, unless it is told not to.
+    decoupled = optimizer.type.lower() == "adamw" or params.adam_w_mode
+    _settle(raw, "optimizer.type", "adamw" if decoupled else "adam", "optimizer.type")
+    for key in ("betas", "eps", "weight_decay", "bias_correction"):
+        _settle(raw, f"optimizer.{key}", getattr(params, key), f"optimizer.params.{key}")
+    # Under DeepSpeed a scheduler's peak replaces the optimizer's rate, so a file may hold two.
+    if not rate_is_scheduled or _stated(raw, "optimizer.lr") is not None:
+        _settle(raw, "optimizer.lr", params.lr, "optimizer.params.lr")
+
+
+def _sets_peak(scheduler: Scheduler | None) -> bool:
+    if scheduler is None:
+        return False
+    peak = scheduler.params.warmup_max_lr
+    return isinstance(peak, float) or (peak is None and scheduler.type == "WarmupDecayLR")
+
+
+def _fold_scheduler(raw: dict[str, Any], scheduler: Scheduler) -> None:
+    params = scheduler.params
+    schedule = raw.setdefault("schedule", {})
+    if schedule.get("type") == _OUR_SHAPE[scheduler.type]:
+        del schedule["type"]
+    _settle(raw, "schedule.type", scheduler.type, "scheduler.type")
+    _settle(raw, "optimizer.lr", params.warmup_max_lr, "scheduler.params.warmup_max_lr")
+    _settle(raw, "schedule.warmup", params.warmup_num_steps, "scheduler.params.warmup_num_steps")
+    _settle(raw, "schedule.warmup_shape", params.warmup_type, "scheduler.params.warmup_type")
+    _settle(raw, "schedule.start_lr", params.warmup_min_lr, "scheduler.params.warmup_min_lr")
+    # What neither side gives takes DeepSpeed's default.
+    if params.warmup_num_steps is None:
+        schedule.setdefault("warmup", 1000)
+    if _sets_peak(scheduler):
+        raw.setdefault("optimizer", {}).setdefault("lr", 1e-3)
+    peak = _stated(raw, "optimizer.lr") or OptimizerConfig.model_fields["lr"].default
+    if scheduler.type == "WarmupCosineLR" and isinstance(peak, float):
+        for ours, theirs in [("start_lr", "warmup_min_ratio"), ("final_lr", "cos_min_ratio")]:
+            if (ratio := getattr(params, theirs)) != "auto":
+                _settle(raw, f"schedule.{ours}", ratio * peak, f"scheduler.params.{theirs} times the rate")
+    # With a length in epochs, the number of steps is known only once the data is read.
+    length = "train.steps" if _stated(raw, "train.epochs") is None else "schedule.expected_steps"
+    _settle(raw, length, params.total_num_steps, "scheduler.params.total_num_steps")
