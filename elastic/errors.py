@@ -33,6 +33,14 @@ class NewerFormatError(InputError):
     """A stored file was written by a later release."""
 
 
+class DamagedRunError(InputError):
+    """A file that records what the run is, or what it decided, cannot be read."""
+
+
+class UnsafePathError(InputError):
+    """A name or a link would lead outside the folder that it belongs in."""
+
+
 class StorageError(ElasticError):
     """Storage did not answer, or refused. This never means that a file is absent."""
 

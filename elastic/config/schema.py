@@ -67,7 +67,9 @@ class RunConfig(Section):
 
     @property
     def run_location(self) -> str:
-        return f"{self.storage.rstrip('/')}/{self.name}"
+        # A URI's options, such as ?region=..., stay at its end.
+        path, mark, options = self.storage.partition("?") if "://" in self.storage else (self.storage, "", "")
+        return f"{path.rstrip('/')}/{self.name}{mark}{options}"
 
     @property
     def zero_stage(self) -> int:

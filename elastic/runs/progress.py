@@ -1,0 +1,104 @@
+"""Where an attempt is right now. Unlike the journal, none of this is needed to resume."""
+
+import re
+import time
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from elastic.errors import DamagedRunError
+from elastic.runs.formats import Stored, parse
+from elastic.runs.run import Run
+
+_PROGRESS_NAME = re.compile(r"(\d{6,})\.json")
+_WAITING = "waiting.json"
+
+
+class Notice(BaseModel):
+    """A plain line for the terminal."""
+
+    number: int
+    """From 1 in each attempt."""
+    level: Literal["info", "warning"]
+    text: str
+    time: float = Field(default_factory=time.time)
+
+
+class Progress(Stored):
+    """Each attempt has a file of its own, so one that has been replaced cannot hide its successor."""
+
+    attempt: int
+    start_step: int
+    step: int
+    total: int
+    loss: float | None = None
+    eval_loss: float | None = None
+    """The attempt's most recent."""
+    tokens_per_second: float | None = None
+    seconds_per_step: float | None = None
+    """Of recent steps, with evaluation and saving: what an estimate of the time left needs."""
+    step_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    save_seconds: float = 0.0
+    """These three are sums over the attempt."""
+    training_began: float | None = None
+    """When its first step began."""
+    last_step_ended: float | None = None
+    notices: list[Notice] = Field(default_factory=list)
+    """The most recent."""
+    time: float = Field(default_factory=time.time)
+
+
+class _Waiting(Stored):
+    text: str
+    time: float = Field(default_factory=time.time)
+
+
+def write_progress(run: Run, progress: Progress) -> None:
+    run.folder.write(f"progress/{progress.attempt:06d}.json", progress.to_bytes(), durable=False)
+
+
+def read_progress(run: Run, attempt: int | None = None) -> Progress | None:
+    """That of `attempt`, or of the newest attempt that has any."""
+    attempts = [attempt] if attempt is not None else _attempts_with_progress(run)[-1:]
+    try:
+        return next(iter(_read(run, attempts).values()), None)
+    except FileNotFoundError:
+        return None
+
+
+def read_all_progress(run: Run) -> dict[int, Progress]:
+    return _read(run, _attempts_with_progress(run))
+
+
+def set_waiting(run: Run, text: str | None) -> None:
+    """Say in `elastic status` what the driver waits for, or that it no longer does."""
+    if text is None:
+        run.folder.delete(_WAITING)
+    else:
+        run.folder.write(_WAITING, _Waiting(text=text).to_bytes(), durable=False)
+
+
+def read_waiting(run: Run, since: float = 0.0) -> str | None:
+    """What was said before `since` is an earlier driver's, and is ignored."""
+    try:
+        waiting = parse(_Waiting, run.folder.read(_WAITING), run.folder / _WAITING)
+    except (FileNotFoundError, DamagedRunError):
+        return None
+    return waiting.text if waiting.time >= since else None
+
+
+def _attempts_with_progress(run: Run) -> list[int]:
+    names = (_PROGRESS_NAME.fullmatch(entry.name) for entry in (run.folder / "progress").list())
+    return sorted(int(name[1]) for name in names if name)
+
+
+def _read(run: Run, attempts: list[int]) -> dict[int, Progress]:
+    names = [f"progress/{attempt:06d}.json" for attempt in attempts]
+    found = {}
+    for attempt, name, data in zip(attempts, names, run.folder.read_many(names), strict=True):
+        try:
+            found[attempt] = parse(Progress, data, run.folder / name)
+        except DamagedRunError:
+            continue  # These files are not synced, so a power cut may tear one.
+    return found

@@ -1,0 +1,89 @@
+"""Amazon S3, and servers that speak its protocol."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pyarrow.fs import AwsStandardS3RetryStrategy, FileSystem, S3FileSystem, resolve_s3_region
+
+from elastic.runs.stores.objects import ObjectStore
+
+_CONNECT_TIMEOUT, _SILENCE_TIMEOUT = 5, 20
+
+
+class S3Store(ObjectStore):
+    scheme = "s3"
+    refusals = (
+        "ACCESS_DENIED",
+        "AccessDenied",
+        "INVALID_ACCESS_KEY_ID",
+        "InvalidAccessKeyId",
+        "SIGNATURE_DOES_NOT_MATCH",
+        "SignatureDoesNotMatch",
+        "NO_SUCH_BUCKET",
+        "NoSuchBucket",
+        "NotImplemented",
+        "Unable to locate credentials",
+    )
+
+    def __init__(self, bucket: str, options: Mapping[str, str], endpoint: str | None) -> None:
+        super().__init__(bucket, options)
+        self._endpoint = endpoint
+
+    def connect(self) -> FileSystem:
+        scheme, _, address = (self._endpoint or "https://").partition("://")
+        return S3FileSystem(
+            region=self.client(self._region),
+            scheme=scheme,
+            endpoint_override=address or None,
+            connect_timeout=_CONNECT_TIMEOUT,
+            request_timeout=_SILENCE_TIMEOUT,
+            # One part of a large file may fail without the whole being sent again.
+            retry_strategy=AwsStandardS3RetryStrategy(max_attempts=3),
+            allow_delayed_open=True,
+        )
+
+    def create(self, path: str, data: bytes) -> bool:
+        client = self.client(self._boto)
+        try:
+            client.put_object(Bucket=self.bucket, Key=self.key(path), Body=data, IfNoneMatch="*")
+        except client.exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] != 412:
+                raise
+            return False
+        return True
+
+    def delete(self, path: str) -> None:
+        # Arrow would take three requests, and leave a marker for the folder behind.
+        self.client(self._boto).delete_object(Bucket=self.bucket, Key=self.key(path))
+
+    def _region(self) -> str:
+        if "region" in self.options:
+            return self.options["region"]
+        default = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        if self._endpoint:
+            return default or "us-east-1"
+        try:
+            return resolve_s3_region(self.bucket)
+        except OSError:
+            if not default:
+                raise
+            return default
+
+    def _boto(self) -> Any:
+        import boto3
+        from botocore.config import Config
+
+        config = Config(
+            connect_timeout=_CONNECT_TIMEOUT,
+            read_timeout=_SILENCE_TIMEOUT,
+            # A hidden retry of a conditional write would report our own first try as someone else's.
+            retries={"total_max_attempts": 1},
+            # Both clients must reach the same server, and Arrow reads no endpoint from ~/.aws/config.
+            ignore_configured_endpoint_urls=True,
+            request_checksum_calculation="when_required",
+            s3={"addressing_style": "path" if self._endpoint else "auto"},
+        )
+        return boto3.Session().client(
+            "s3", region_name=self.client(self._region), endpoint_url=self._endpoint, config=config
+        )
