@@ -58,6 +58,9 @@ class DataConfig(Section):
     """The encoding of text files that have no byte-order mark, such as `cp1252`. The default is UTF-8."""
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """What separates the columns of CSV and TSV files. The default is the one in the header."""
+    quoting: bool | None = None
+    """Whether double quotes in CSV and TSV files enclose a cell. The default is yes for CSV, and goes by the
+    content for TSV."""
     max_row_bytes: PositiveInt = 64 * 2**20
     """A longer row is refused, since tokenising it takes about a hundred times its size in memory."""
 

@@ -9,7 +9,7 @@ from elastic.data.store import TokenStore
 
 
 class Blocks:
-    """Samples of `length` tokens. What is left at the end is dropped, or with `keep_tail` is a short block."""
+    """Samples of `length` tokens. The remainder is dropped, or with `keep_tail` is a short block."""
 
     def __init__(self, store: TokenStore, length: int, keep_tail: bool = False) -> None:
         self.store = store

@@ -127,7 +127,7 @@ def _python_pipeline(tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
 
 
 def _byte_vocabulary() -> dict[str, int]:
-    """Byte-level tokenizers spell a printable byte as itself, and the others as the letters from U+0100 on."""
+    """A printable byte is spelled as itself, and the others as the letters from U+0100 on."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     printable = {letter: ord(letter) for letter in alphabet if ord(letter) < 256}
     stand_ins = sorted(set(alphabet) - set(printable))

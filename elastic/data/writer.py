@@ -5,19 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel
+from numpy.typing import ArrayLike
 
+from elastic.data.cache import StoreSummary
 from elastic.data.columns import CHUNK_ROWS, ColumnWriter
 from elastic.data.documents import Document
 from elastic.data.store import HAS_BOUNDARIES, HAS_LOSS_MASK, PER_DOCUMENT, RAGGED, TokenStore, column_types
-
-
-class StoreSummary(BaseModel):
-    fingerprint: str
-    """Of the documents alone: the same from any file, form or tokenizer that gives these tokens."""
-    documents: int
-    tokens: int
-    token_type: str
 
 
 def token_type_for(largest_id: int) -> str:
@@ -35,14 +28,14 @@ class StoreWriter:
         for offsets in RAGGED.values():
             self._columns[offsets].append(np.zeros(1, np.int64))
 
-    def add(self, documents: Sequence[Document], file: int, rows: Sequence[int]) -> None:
-        """Append documents that come from `rows` of the set's file number `file`."""
+    def add(self, documents: Sequence[Document], files: ArrayLike, rows: ArrayLike) -> None:
+        """Append documents that come from these rows of these files, which go by their number in the set."""
         flags = np.zeros(len(documents), np.uint8)
         self._add_runs("tokens", [one.tokens for one in documents])
         flags[self._add_runs("boundaries", [one.boundaries for one in documents])] |= HAS_BOUNDARIES
         flags[self._add_runs("loss_masks", [one.loss_mask for one in documents])] |= HAS_LOSS_MASK
         self._columns["flags"].append(flags)
-        self._columns["source_files"].append(np.full(len(documents), file))
+        self._columns["source_files"].append(np.broadcast_to(files, len(documents)))
         self._columns["source_rows"].append(np.asarray(rows))
 
     def copy(self, store: TokenStore, start: int, stop: int) -> None:

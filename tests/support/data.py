@@ -1,0 +1,49 @@
+"""Preparing data with no model, and reading it back as text."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from elastic.config.schema import RunConfig
+from elastic.data.documents import Encoder
+from elastic.data.encoders import TextEncoder
+from elastic.data.prepare import PreparedData, PreparedSet, Progress, prepare_data
+from elastic.data.tokenizers import byte_tokenizer
+
+tokenizer = cache(byte_tokenizer)
+
+
+def prepare(
+    storage: Path | str,
+    train: Any,
+    *,
+    encoder: Encoder | None = None,
+    vocab_size: int | None = None,
+    progress: Progress | None = None,
+    **data: Any,
+) -> PreparedData:
+    """`data` is the rest of the config's data section. Paths may be given bare."""
+    for field, value in (("train", train), ("eval", data.get("eval"))):
+        data[field] = str(value) if isinstance(value, Path) else value
+    config = RunConfig.model_validate(
+        {
+            "name": "run",
+            "storage": str(storage),
+            "model": {"config": {"model_type": "gpt2"}},
+            "data": data,
+            "train": {"steps": 1},
+        }
+    )
+    encoder = encoder or TextEncoder(tokenizer(), config.data.text_field)
+    return prepare_data(config, tokenizer(), encoder, vocab_size, progress)
+
+
+def prepare_whole(storage: Path | str, files: Any, **options: Any) -> PreparedSet:
+    """With nothing held out."""
+    return prepare(storage, files, eval=files, **options).train[0]
+
+
+def texts(prepared: PreparedSet) -> list[str]:
+    store = prepared.open()
+    documents = (store.document(index).tokens.tolist() for index in range(len(store)))
+    return [bytes(token for token in tokens if token < 256).decode() for tokens in documents]
