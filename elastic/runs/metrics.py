@@ -50,8 +50,13 @@ class MetricsReader:
         self._run = run
         self._rows: dict[Segment, list[Row]] = {}
 
-    def read(self) -> list[Row]:
+    def read(self, after: int | None = None) -> list[Row]:
+        """With `after`, rows up to that step are forgotten for good, so a follower's memory stays small."""
         self._fetch()
+        if after is not None:
+            self._rows = {
+                key: [row for row in rows if row["step"] > after] for key, rows in self._rows.items()
+            }
         # Read after the rows, so that it knows of every attempt that wrote them.
         history = self._run.history()
         newest: dict[int, tuple[int, Row]] = {}

@@ -1,0 +1,53 @@
+"""`elastic export` and `elastic eval`: one checkpoint, on this machine, with no cluster."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from elastic.cli.arguments import AsJson, RunLocation, WhichCheckpoint
+from elastic.cli.output import print_json
+from elastic.reports import units
+
+
+def export(
+    location: RunLocation,
+    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
+    checkpoint: WhichCheckpoint = "best",
+    variant: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Another form that the task offers, such as merged or encoder."),
+    ] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder."""
+    from elastic.runs.run import Run
+
+    run = Run.open(location)
+    from elastic.training.export import export
+
+    exported = export(run, to, checkpoint, variant)
+    score = "" if exported.eval_loss is None else f" (eval loss {units.loss(exported.eval_loss)})"
+    print(f"exported step {exported.step}{score} to {to}")
+
+
+def evaluate(location: RunLocation, checkpoint: WhichCheckpoint = "best", as_json: AsJson = False) -> None:
+    """Measure a checkpoint's eval loss again."""
+    from elastic.runs.run import Run
+
+    run = Run.open(location)
+    # Libraries and users' tasks print.
+    with contextlib.redirect_stdout(sys.stderr):
+        from elastic.training.rescore import rescore
+
+        scores = rescore(run, checkpoint)
+    if as_json:
+        print_json(scores)
+        return
+    recorded = scores["recorded_eval_loss"]
+    then = "none recorded" if recorded is None else f"recorded {units.loss(recorded)}"
+    print(f"step {scores['step']}: eval loss {units.loss(scores['eval_loss'])} ({then})")
+    if len(scores["eval_losses"]) > 1:
+        for name, value in scores["eval_losses"].items():
+            print(f"  {name}: {units.loss(value)}")

@@ -1,0 +1,65 @@
+"""The command table. Each command imports what is heavy inside its function, so that others stay quick."""
+
+import os
+import sys
+
+import typer
+
+from elastic.cli import amend, checkpoints, export, init, metrics, report, status, stop, train
+from elastic.errors import ElasticError
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    name="elastic",
+    help="Train transformer models on machines that can vanish. An interrupted run is the same run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+app.command(context_settings=init.PASS_FLAGS_THROUGH)(init.init)
+app.command()(train.train)
+app.command()(status.status)
+app.command()(metrics.metrics)
+app.command()(checkpoints.checkpoints)
+app.command()(report.report)
+app.command()(export.export)
+app.command("eval")(export.evaluate)
+app.command()(stop.stop)
+app.command()(amend.extend)
+app.command()(amend.rewind)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"elastic {version('elastic')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and exit with its code."""
+    try:
+        app(arguments, prog_name="elastic")
+    except ElasticError as error:
+        if os.environ.get("ELASTIC_TRACEBACK"):
+            import traceback
+
+            traceback.print_exc()
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

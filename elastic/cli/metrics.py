@@ -1,0 +1,13 @@
+"""`elastic metrics`."""
+
+from elastic.cli.arguments import RunLocation
+from elastic.cli.output import print_json
+
+
+def metrics(location: RunLocation) -> None:
+    """Print the run's metrics as JSON Lines, one row a step."""
+    from elastic.runs.metrics import read_metrics
+    from elastic.runs.run import Run
+
+    for row in read_metrics(Run.open(location)):
+        print_json(row, indent=None)

@@ -1,0 +1,115 @@
+"""`elastic status`."""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastic.cli.arguments import AsJson, RunLocation
+from elastic.cli.output import print_json, printable, table
+from elastic.reports import units
+
+if TYPE_CHECKING:
+    from elastic.reports.status import RunStatus
+    from elastic.runs.run import Run
+
+_WATCH_PAUSE = 2.0
+_WATCHED_ATTEMPTS = 8
+_WATCHED_WORKERS = 8
+
+
+def status(
+    location: RunLocation,
+    as_json: AsJson = False,
+    watch: Annotated[
+        bool,
+        typer.Option("--watch", help="Keep it up to date while the run is running. JSON is a line each."),
+    ] = False,
+) -> None:
+    """Show the run's state, workers, restarts and use of time."""
+    from elastic.reports.status import read_status
+    from elastic.runs.run import Run
+
+    run = Run.open(location)
+    if watch and not as_json and sys.stdout.isatty():
+        _watch_in_place(run)
+        return
+    for one in _statuses(run) if watch else [read_status(run)]:
+        if as_json:
+            print_json(one.model_dump(), indent=None if watch else 2)
+        elif watch and one.state == "running":
+            print(printable(_headline(one)))
+        else:
+            print(describe(one))
+        sys.stdout.flush()
+
+
+def describe(status: "RunStatus", *, brief: bool = False) -> str:
+    """`brief` fits a screen, by leaving out early attempts and high ranks."""
+    facts = {
+        "durable step": status.durable_step,
+        "loss": status.loss is not None and units.loss(status.loss),
+        "eval loss": status.eval_loss is not None and units.loss(status.eval_loss),
+        "speed": status.tokens_per_second is not None and f"{status.tokens_per_second:,.0f} tokens/s",
+        "time left": status.seconds_left is not None and units.duration(status.seconds_left),
+        "goodput": bool(status.time.total) and f"{status.goodput or 0:.1%}",
+        "driver": status.driver or False,
+    }
+    lines = [_headline(status), *(f"  {name:<13}{fact}" for name, fact in facts.items() if fact is not False)]
+    parts = ["\n".join(lines)]
+    if status.workers:
+        workers = status.workers[:_WATCHED_WORKERS] if brief else status.workers
+        parts.append(table(["rank", "pid", "node"], ([one.rank, one.pid, one.node_id] for one in workers)))
+        if len(workers) < len(status.workers):
+            parts[-1] += f"\nand {len(status.workers) - len(workers)} more"
+    if status.attempts:
+        parts.append(_attempts(status, _WATCHED_ATTEMPTS if brief else len(status.attempts)))
+    if total := status.time.total:
+        spent = [(name, seconds) for name, seconds in status.time.model_dump().items() if seconds]
+        rows = ([name, units.duration(seconds), f"{seconds / total:.1%}"] for name, seconds in spent)
+        parts.append(table(["time", units.duration(total), ""], rows))
+    return printable("\n\n".join(parts))
+
+
+def _headline(status: "RunStatus") -> str:
+    line = f"{status.name}: {status.state} at step {status.step} of {status.total_steps}"
+    return f"{line} ({status.detail})" if status.detail else line
+
+
+def _attempts(status: "RunStatus", count: int) -> str:
+    return table(
+        ["attempt", "began", "workers", "steps", "cost", "why"],
+        (
+            [
+                one.attempt,
+                time.strftime("%m-%d %H:%M:%S", time.localtime(one.began)),
+                one.workers,
+                f"{one.start_step}-{one.end_step}",
+                units.cost(one.seconds_lost, one.steps_lost) if one.reason != "start" else "",
+                ": ".join(filter(None, [one.reason, one.detail.partition("\n")[0]])),
+            ]
+            for one in status.attempts[-count:]
+        ),
+    )
+
+
+def _statuses(run: "Run") -> Iterator["RunStatus"]:
+    from elastic.reports.status import read_status
+
+    while True:
+        current = read_status(run)
+        yield current
+        if current.state != "running":
+            return
+        time.sleep(_WATCH_PAUSE)
+
+
+def _watch_in_place(run: "Run") -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for one in _statuses(run):
+            live.update(Text(describe(one, brief=one.state == "running")), refresh=True)

@@ -1,0 +1,27 @@
+"""`elastic stop`."""
+
+from typing import Annotated
+
+import typer
+
+from elastic.cli.arguments import RunLocation
+
+
+def stop(
+    location: RunLocation,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", min=0, help="Give up waiting after this long. The request stands."),
+    ] = None,
+) -> None:
+    """Save, then stop. Returns once the save is durable."""
+    from elastic.runs.run import Run
+    from elastic.training.amend import stop_run
+
+    status = stop_run(Run.open(location), timeout)
+    if status.state == "finished":
+        print(f"{status.name} is finished, at step {status.step}")
+    elif status.state == "stopped":
+        print(f"{status.name} is stopped, and durable at step {status.durable_step}")
+    else:
+        print(f"{status.name} is not running: it has failed, and is durable at step {status.durable_step}")

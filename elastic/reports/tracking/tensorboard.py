@@ -1,0 +1,124 @@
+"""TensorBoard event files that hold exactly the run's rows: one run, one value a step.
+
+Each file holds a fixed range of steps. It grows while the run only adds to it. Once a restart or a rewind
+undoes one of its steps, it gives way to a file of a new name, which a running TensorBoard then picks up.
+"""
+
+import re
+import struct
+import time
+from itertools import groupby
+from typing import NamedTuple
+
+from elastic.reports.tracking.scalars import scalars
+from elastic.runs.events import Restored, Rewound
+from elastic.runs.metrics import MetricsReader, Row
+from elastic.runs.run import Run
+
+STEPS_PER_FILE = 5000
+_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.from-(\d+)\.journal-(\d+)")
+
+
+class _File(NamedTuple):
+    stamp: int
+    """TensorBoard reads files in the order of their names."""
+    first_step: int
+    events: int
+    """How much of the journal was known when it was begun."""
+
+    @property
+    def name(self) -> str:
+        return f"events.out.tfevents.{self.stamp}.from-{self.first_step}.journal-{self.events}"
+
+
+class TensorBoardMirror:
+    name = "TensorBoard"
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._folder = run.folder / "tensorboard"
+        self._reader = MetricsReader(run)
+        self._events_seen: int | None = None
+        """None while what the folder holds is not known."""
+        self._files: list[_File] = []
+        self._step = 0
+        self._newest = b""
+        """What the last file holds."""
+
+    def sync(self, *, last: bool) -> None:
+        events = self._run.history().events
+        seen, self._events_seen = self._events_seen, None
+        compare = seen is None
+        if seen is None:
+            names = (_NAME.fullmatch(entry.name) for entry in self._folder.list())
+            self._files = sorted(_File(*map(int, name.groups())) for name in names if name)
+            self._step = self._files[-1].first_step - 1 if self._files else 0
+            seen = self._files[-1].events if self._files else len(events)
+        undone = [event.step for event in events[seen:] if isinstance(event, Restored | Rewound)]
+        if compare or min(undone, default=self._step) < self._step:
+            self._step = _first_in_file(min([self._step, *undone]) + 1) - 1
+            self._reader, compare = MetricsReader(self._run), True
+        rows = self._reader.read(after=self._step)
+        rows = rows if last else rows[:-1]
+        for first_step, group in groupby(rows, key=lambda row: _first_in_file(row["step"])):
+            added = list(group)
+            self._add(first_step, b"".join(map(_record, added)), compare, len(events))
+            self._step = added[-1]["step"]
+        if compare:
+            self._drop_from(self._step + 1)
+        self._events_seen = len(events)
+
+    def _add(self, first_step: int, records: bytes, compare: bool, events: int) -> None:
+        file = next((one for one in self._files if one.first_step == first_step), None)
+        if file and not compare:
+            held, wanted = self._newest, self._newest + records
+        else:
+            held, wanted = self._folder.read(file.name) if file else b"", _header() + records
+        if file is None or not wanted.startswith(held):
+            stamp = max([int(time.time()), *(one.stamp + 1 for one in self._files)])
+            self._drop_from(first_step)
+            file, held = _File(stamp, first_step, events), b""
+            self._files.append(file)
+        if wanted != held:
+            self._grow(file, wanted, len(held))
+        self._newest = wanted
+
+    def _grow(self, file: _File, content: bytes, held: int) -> None:
+        root = self._run.folder.local_path
+        path = root.resolve() / "tensorboard" / file.name if root else None
+        if held and path and path.resolve() == path:
+            # TensorBoard keeps the file open, and would not see one that was put in its place.
+            with path.open("ab") as stream:
+                stream.write(content[held:])
+        else:
+            self._folder.write(file.name, content, durable=False)
+
+    def _drop_from(self, step: int) -> None:
+        while self._files and self._files[-1].first_step >= step:
+            self._folder.delete(self._files.pop().name)
+
+
+def _first_in_file(step: int) -> int:
+    return step - (step - 1) % STEPS_PER_FILE
+
+
+def _header() -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    return _framed(Event(file_version="brain.Event:2").SerializeToString())
+
+
+def _record(row: Row) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event
+
+    event = Event(step=row["step"], wall_time=row.get("time") or 0)
+    for tag, value in scalars(row).items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return _framed(event.SerializeToString())
+
+
+def _framed(data: bytes) -> bytes:
+    from tensorboardX.record_writer import masked_crc32c
+
+    length = struct.pack("<Q", len(data))
+    return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
