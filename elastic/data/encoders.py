@@ -64,7 +64,8 @@ class PlainText:
 def token_ids(value: object, field: str) -> np.ndarray | Malformed:
     """A pre-tokenised value as int64. Whether the ids are in the vocabulary is checked for every encoder."""
     if not isinstance(value, list):
-        return Malformed(f'field "{field}" is {describe(value)}, not text or a list of token ids')
+        wanted = "a list of token ids" if isinstance(value, str) else "text or a list of token ids"
+        return Malformed(f'field "{field}" is {describe(value)}, not {wanted}')
     if not set(map(type, value)) <= {int}:
         stray = next(item for item in value if type(item) is not int)
         return Malformed(f'field "{field}" is a list with {describe(stray)} in it, not a list of token ids')
@@ -81,7 +82,7 @@ def describe(value: object) -> str:
 
 
 class TextEncoder:
-    """Reads `text_field`, as text or as ids, or else `input_ids`.
+    """Reads `text_field`, as text or as ids; or else `input_ids`, less what `attention_mask` calls padding.
 
     With `append_eos` a document ends in end-of-text, and starts with the tokenizer's start token if it is
     one that adds it. Ids that have either already do not get it twice.
@@ -100,14 +101,17 @@ class TextEncoder:
 
     @property
     def fields(self) -> Sequence[Sequence[str]]:
-        return [[self.text_field], ["input_ids"]] if self.text_field == "text" else [[self.text_field]]
+        if self.text_field in ("text", "input_ids"):
+            return [["text"]] * (self.text_field == "text") + [["input_ids", "attention_mask"], ["input_ids"]]
+        return [[self.text_field]]
 
     @property
     def settings(self) -> Mapping[str, Any]:
         return {"encoder": "text", "before": self._before, "after": self._after}
 
     def encode(self, rows: Sequence[Row]) -> Sequence[Document | Unusable | Malformed]:
-        values = [row[self.text_field] if self.text_field in row else row["input_ids"] for row in rows]
+        field = None if self.text_field == "input_ids" else self.text_field
+        values = [row.get(field) for row in rows] if field else [None] * len(rows)
         texts = [value for value in values if isinstance(value, str) and value and not value.isspace()]
         frame = len(self._before) + len(self._after)
         documents = [
@@ -117,22 +121,25 @@ class TextEncoder:
         if len(texts) == len(rows):
             return documents
         tokenised = iter(documents)
-        results: list[Document | Unusable | Malformed] = []
-        for row, value in zip(rows, values, strict=True):
-            if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-                results.append(Unusable("no text"))
-            elif isinstance(value, str):
-                results.append(next(tokenised))
-            else:
-                results.append(
-                    self._from_ids(value, self.text_field if self.text_field in row else "input_ids")
-                )
-        return results
+        return [
+            next(tokenised) if isinstance(value, str) and value.strip() else self._from_ids(row)
+            for row, value in zip(rows, values, strict=True)
+        ]
 
-    def _from_ids(self, value: object, field: str) -> Document | Malformed:
+    def _from_ids(self, row: Row) -> Document | Unusable | Malformed:
+        field = self.text_field if self.text_field in row else "input_ids"
+        value = row[field]
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return Unusable("no text")
         ids = token_ids(value, field)
         if isinstance(ids, Malformed):
             return ids
+        if (mask := row.get("attention_mask")) is not None:
+            if not isinstance(mask, list) or len(mask) != len(ids) or any(bit not in (0, 1) for bit in mask):
+                return Malformed('field "attention_mask" is not a 0 or a 1 for each token id')
+            ids = ids[np.array(mask, bool)]
+        if not len(ids):
+            return Unusable("no text")
         before = [] if ids[:1].tolist() == self._before else self._before
         after = [] if ids[-1:].tolist() == self._after else self._after
         return Document(np.concatenate([np.array(before, np.int64), ids, np.array(after, np.int64)]))

@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from elastic.data.shards import choose_shards
+from elastic.data.shards import choose_shards, split_query
 from elastic.errors import DataError
 from elastic.runs.storage import Folder
 
@@ -40,7 +40,7 @@ class DataFile:
             raise DataError(f"{self.location}: cannot be opened: {error.strerror}") from error
 
     def stamp(self) -> str | None:
-        """Text that any later write would change. None while the file is too new for its clock to show one."""
+        """Text that any later write would change. None while the file is too new to be sure of that."""
         if "://" in self.location:
             identity, changed = self.location, self.modified
         else:
@@ -71,18 +71,17 @@ def _expand(pattern: str, field: str, notes: list[str]) -> list[DataFile]:
     root, found = _find_remote(pattern) if remote else _find_local(pattern)
     if "" in found:
         return [found[""]]
-    shown = Folder(root).location if remote else root or "."
+    shown = root or "."
     if not found:
-        raise DataError(
-            f"{field}: {_why_nothing(pattern) if not remote else f'no object in {shown} matches'}"
-        )
+        raise DataError(f"{field}: {f'no object matches {pattern}' if remote else _why_nothing(pattern)}")
 
     def read(name: str) -> bytes:
         with found[name].open() as file:
             return file.read(1 << 24)
 
     sizes = {name: file.size for name, file in found.items()}
-    names, passed_over = choose_shards(shown, sizes, read, last_part=pattern.rstrip("/").rpartition("/")[2])
+    last_part = split_query(pattern)[0].rstrip("/").rpartition("/")[2]
+    names, passed_over = choose_shards(shown, sizes, read, last_part)
     notes += [f"{found[name].location}: not read, since it does not look like data" for name in passed_over]
     if not names:
         raise DataError(f"{field}: {shown} has no data file, only {', '.join(sorted(found)[:5])}")
@@ -146,14 +145,13 @@ def _why_nothing(pattern: str) -> str:
 
 
 def _find_remote(pattern: str) -> tuple[str, dict[str, DataFile]]:
-    # A query holds the store's options, such as its endpoint. A lone question mark is a wildcard.
-    path, query = re.fullmatch(r"(.*?)(\?\w+=.*)?", pattern, re.DOTALL).groups("")  # type: ignore[union-attr]
+    path, query = split_query(pattern)
     root, wanted = _split_at_glob(path)
     folder = Folder(root + query)
     sizes = {entry.name: entry.size for entry in folder.list(recursive=True) if not entry.is_dir}
-    times = _modified_times(folder, recursive=True) if sizes else {}
     if sizes or wanted or root.count("/") < 3:
-        return root + query, {
+        times = _modified_times(folder, recursive=True) if sizes else {}
+        return root, {
             name: DataFile(f"{root}/{name}{query}", size, pattern, times.get(name))
             for name, size in sizes.items()
             if _matches(name.split("/"), wanted)
@@ -162,8 +160,9 @@ def _find_remote(pattern: str) -> tuple[str, dict[str, DataFile]]:
     try:
         size = Folder(parent + query).size(name)
     except FileNotFoundError:
-        return root + query, {}
-    return root, {"": DataFile(root + query, size, pattern, _modified_times(folder, recursive=False).get(""))}
+        return root, {}
+    modified = _modified_times(folder, recursive=False).get("")
+    return root, {"": DataFile(root + query, size, pattern, modified)}
 
 
 def _modified_times(folder: Folder, *, recursive: bool) -> dict[str, float]:
@@ -191,7 +190,7 @@ class _RangedReader(io.RawIOBase):
     """An object as a seekable file. Each read is its own request, so a failure retries only that range."""
 
     def __init__(self, file: DataFile) -> None:
-        path, query = re.fullmatch(r"(.*?)(\?\w+=.*)?", file.location, re.DOTALL).groups("")  # type: ignore[union-attr]
+        path, query = split_query(file.location)
         parent, _, self._name = path.rpartition("/")
         self._folder, self._file, self._position = Folder(parent + query), file, 0
 

@@ -32,8 +32,14 @@ _COMPANION = re.compile(
 )
 
 
+def split_query(location: str) -> tuple[str, str]:
+    """A URI may end in its store's options, such as `?region=...`. A lone question mark is a wildcard."""
+    query = re.search(r"\?[\w-]+=", location) if "://" in location else None
+    return (location[: query.start()], location[query.start() :]) if query else (location, "")
+
+
 def format_by_name(location: str) -> FileFormat | None:
-    name = _COMPRESSED.sub("", re.sub(r"\?\w+=.*", "", location).lower())
+    name = _COMPRESSED.sub("", split_query(location)[0].lower())
     return _FORMATS.get(PurePosixPath(name).suffix)
 
 

@@ -98,7 +98,7 @@ def _rows(source: Source, batches: Iterable[pa.RecordBatch], matches: list[Match
 
 
 def _check_structure(column: pa.Array) -> None:
-    """Arrow trusts a file's offsets, so damaged ones would crash the process. Bad UTF-8 is named by row later."""
+    """Arrow trusts a file's offsets, so damaged ones would crash. Bad UTF-8 is named by row later."""
     as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}.get(column.type)
     (column.view(as_bytes) if as_bytes else column).validate(full=True)
 

@@ -22,6 +22,8 @@ class _Header:
     number: int
     names: list[str]
     delimiter: str
+    is_spaced: bool = False
+    """Whether a space follows each delimiter, and so is not part of a cell."""
 
 
 def read_delimited(source: Source, usual_delimiter: str) -> Iterator[NumberedRow]:
@@ -78,7 +80,10 @@ def _find_header(source: Source, usual: str) -> _Header | None:
     delimiters = source.config.delimiter or (stated[1] if stated else usual + _DELIMITERS.replace(usual, ""))
     headers = []
     for number, line in top:
-        splits = [_Header(number, _cells(line, one), one) for one in delimiters]
+        splits = [
+            _Header(number, _cells(line, one), one, line.count(one) == line.count(f"{one} "))
+            for one in delimiters
+        ]
         if fitting := [header for header in splits if source.fields.fit(header.names)]:
             headers.append(max(fitting, key=lambda header: len(header.names)))
     if not headers:
@@ -143,7 +148,13 @@ def _parse(source: Source, header: _Header, quoted: bool) -> Iterator[tuple[int,
 
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
-        for cells in csv.reader(lines(), delimiter=header.delimiter, quoting=quoting, strict=True):  # type: ignore[arg-type]
+        for cells in csv.reader(
+            lines(),
+            delimiter=header.delimiter,
+            quoting=quoting,
+            skipinitialspace=header.is_spaced,
+            strict=True,
+        ):  # type: ignore[arg-type]
             yield first, cells, "\n".join(taken)
             taken.clear()
     except csv.Error as error:
@@ -154,7 +165,7 @@ def _parse(source: Source, header: _Header, quoted: bool) -> Iterator[tuple[int,
 
 
 def _quotes_are_markup(source: Source, header: _Header) -> bool:
-    """Tab-separated files come quoted as CSV is, or with no quoting at all. The first sign of either decides."""
+    """TSV comes quoted as CSV is, or with no quoting at all. The first sign of either decides."""
     try:
         for _, cells, text in _parse(source, header, quoted=True):
             if '"' not in text:

@@ -30,7 +30,7 @@ class Fields:
         alone = [fields[0] for fields in sets if len(fields) == 1]
         self.bare = text_field if text_field in alone else next(iter(alone), None)
         """The field that a value with no name fills: a line of text, or a string in a JSON array."""
-        self._takes_text = any(text_field in fields for fields in sets)
+        self._text_sets = [fields for fields in self.sets if text_field in fields]
         self._known: dict[tuple[str, ...], list[Match]] = {}
 
     def matches(self, columns: Iterable[str]) -> list[Match]:
@@ -46,9 +46,6 @@ class Fields:
         present = set(map(_plain, columns))
         return any(all(_plain(column) in present for column in fields.values()) for fields in self.sets)
 
-    def pick(self, record: Mapping[str, Any]) -> Row:
-        return self.fill(self.matches(record), record)
-
     @staticmethod
     def fill(matches: Sequence[Match], record: Mapping[str, Any]) -> Row:
         """The best set with no null in it. Tables give every row every column, so nulls mark the unused."""
@@ -58,11 +55,10 @@ class Fields:
         return {field: record[column] for field, column in matches[0].items()}
 
     def missing(self, columns: Sequence[str]) -> str:
-        wanted = " or ".join(" with ".join(f'"{name}"' for name in one.values()) for one in self.sets)
-        if self._takes_text:
-            wanted = " with ".join(f'"{name}"' for name in self.sets[0].values())
+        shown = self._text_sets[-1:] or self.sets
+        wanted = " or ".join(" with ".join(f'"{name}"' for name in fields.values()) for fields in shown)
         found = ", ".join(f'"{name[:40]}"' for name in columns[:12]) or "none"
-        fix = "set data.text_field" if self._takes_text else "rename the columns"
+        fix = "set data.text_field" if self._text_sets else "rename the columns"
         return f"no field {wanted} (found {found}); {fix}"
 
     def _match(self, columns: tuple[str, ...]) -> list[Match]:

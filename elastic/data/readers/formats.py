@@ -17,7 +17,7 @@ _REFUSED = {
     rb"\xd0\xcf\x11\xe0": "is an Office file; save the sheet as CSV",
     rb"(?s).{257}ustar(\0|  \0)": "is a tar archive; unpack it",
     rb"%PDF-\d": "is a PDF; extract its text first",
-    rb"\x80[\x02-\x05]": "is a Python pickle, which could run code when read; save it as Parquet or JSON Lines",
+    rb"\x80[\x02-\x05]": "is a Python pickle, which could run code; save it as Parquet or JSON Lines",
     rb"\x93NUMPY": "is a NumPy array; save the ids as a list column in Parquet or JSON Lines",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is compressed twice; unpack it once",
     rb"version https://git-lfs": "is a Git LFS pointer, not the data; run `git lfs pull`",

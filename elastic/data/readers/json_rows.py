@@ -50,7 +50,7 @@ def read_json(source: Source, *, lines: bool) -> Iterator[NumberedRow]:
 
 
 def _read_lines(source: Source) -> Iterator[NumberedRow]:
-    quoted = [f'"{column}"' for column in source.fields.sets[0].values()]
+    quoted = {f'"{column}"' for fields in source.fields.sets for column in fields.values()}
     for number, line in source.lines():
         if not line or line.isspace():
             continue

@@ -99,7 +99,7 @@ class Source:
         stream: Any = _Borrowed(self.raw)
         try:
             if self.compression == "xz":
-                stream = lzma.LZMAFile(stream)
+                stream = lzma.LZMAFile(stream)  # noqa: SIM115
             elif self.compression:
                 stream = pa.CompressedInputStream(stream, self.compression)
             yield stream

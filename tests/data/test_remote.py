@@ -1,0 +1,85 @@
+import gzip
+import json
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from elastic.data import cache, files
+from elastic.errors import ConfigError, DataError, StorageError
+from elastic.runs.storage import Folder
+from tests.support.data import prepare, prepare_whole, texts
+from tests.support.s3 import s3, s3_port  # noqa: F401
+
+LINES = [f"document number {n}" for n in range(300)]
+
+
+@pytest.fixture
+def bucket(s3, tmp_path, monkeypatch):  # noqa: F811
+    """Three shards in three forms, under `corpus`."""
+    monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "node"))
+    corpus = Folder(s3.location) / "corpus"
+    corpus.write("part-1.txt", "\n".join(LINES[:100]).encode())
+    rows = "\n".join(json.dumps({"text": line}) for line in LINES[100:200])
+    corpus.write("part-2.jsonl.gz", gzip.compress(rows.encode()))
+    pq.write_table(pa.table({"text": LINES[200:]}), tmp_path / "shard", row_group_size=30)
+    corpus.upload("part-10.parquet", tmp_path / "shard")
+    corpus.write("_SUCCESS", b"")
+    return s3
+
+
+def test_objects_are_read_by_name_prefix_or_glob_through_failing_requests(bucket, tmp_path):
+    turns = iter(range(10**6))
+    bucket.proxy.rule = lambda request: {3: 503, 7: "cut_short"}.get(next(turns) % 12)
+    root = f"{bucket.location}/corpus"
+    whole = prepare_whole(tmp_path, root)
+    assert texts(whole) == LINES
+    assert bucket.proxy.failures > 1
+    bucket.proxy.heal()
+    assert whole.open().source(299) == (f"{root}/part-10.parquet", 100)
+    assert texts(prepare_whole(tmp_path, f"{root}/part-1.txt")) == LINES[:100]
+    assert texts(prepare_whole(tmp_path, f"{bucket.location}/**/part-?.*?region=us-east-1")) == LINES[:200]
+
+
+@pytest.mark.parametrize("pattern", ["corpus", "corpus/part-1.txt"])
+def test_a_restart_does_not_download_the_objects_again(bucket, tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr(cache, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(files, "_SETTLED_SECONDS", -1)
+    first = prepare(tmp_path, f"{bucket.location}/{pattern}")
+    bucket.proxy.requests.clear()
+    assert prepare(tmp_path, f"{bucket.location}/{pattern}") == first
+    assert not [request for request in bucket.proxy.requests if "range" in request.headers]
+
+
+def test_a_wiped_node_fetches_the_store_once_and_never_trusts_a_damaged_copy(bucket, tmp_path):
+    prepared = prepare_whole(f"{bucket.location}/runs", f"{bucket.location}/corpus")
+    shutil.rmtree(tmp_path / "node")
+    assert texts(prepared) == LINES
+    bucket.proxy.requests.clear()
+    local = prepared.open().path / "tokens.arrow"
+    assert not [request for request in bucket.proxy.requests if ".arrow" in request.path]
+
+    flipped = local.read_bytes().replace(b"d\0o\0c", b"x\0o\0c")
+    local.write_bytes(flipped)
+    assert texts(prepared) == LINES
+
+    shutil.rmtree(tmp_path / "node")
+    Folder(prepared.location).write(f"{prepared.key}/{prepared.part}/tokens.arrow", flipped)
+    with pytest.raises(DataError, match="damaged; delete it"):
+        prepared.open()
+
+
+def test_an_outage_is_not_a_missing_file_and_a_missing_file_is_not_an_outage(bucket, tmp_path, monkeypatch):
+    with pytest.raises(DataError, match="no object matches"):
+        prepare(tmp_path, f"{bucket.location}/corpus/part-3.txt")
+    monkeypatch.setenv("ELASTIC_STORAGE_PATIENCE", "0.2")
+    bucket.proxy.fail_all(403)
+    with pytest.raises(StorageError):
+        prepare(tmp_path, f"{bucket.location}/corpus")
+
+
+def test_a_credential_in_a_data_path_is_refused_and_not_repeated(bucket, tmp_path):
+    with pytest.raises(ConfigError) as refusal:
+        prepare(tmp_path, "s3://key:hunter2@bucket/corpus/*.txt")
+    assert "hunter2" not in str(refusal.value)
