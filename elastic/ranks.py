@@ -1,9 +1,12 @@
 """Small collectives on the CPU, by which ranks agree."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from elastic.errors import ElasticError
 
 T = TypeVar("T")
 
@@ -43,11 +46,18 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def from_leader(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        box = [value]
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. Every rank gets its result, or raises its error."""
+        box: list[Any] = [None]
+        if self.leads:
+            try:
+                box[0] = work()
+            except ElasticError as error:
+                box[0] = error
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
+        if isinstance(box[0], ElasticError):
+            raise box[0]
         return box[0]
 
     def _reduce(self, values: torch.Tensor, op: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Reading the ranges that one rank needs, whatever the number of workers and the ZeRO stage that wrote them."""
+"""Reading the ranges that one rank needs, whichever workers and ZeRO stage wrote them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -96,7 +96,7 @@ def _check_fit(
     found = [f"{what}: {_some(keys)}" for what, keys in problems.items() if keys]
     if found:
         raise RestoreMismatchError(
-            f"{checkpoint.folder.location} does not fit the model that the task now builds; {'; '.join(found)}"
+            f"{checkpoint.folder.location} does not fit the model as it is now built; {'; '.join(found)}"
         )
 
 

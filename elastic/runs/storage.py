@@ -62,6 +62,10 @@ class Folder:
         return posixpath.basename(self._path)
 
     @property
+    def parent(self) -> "Folder":
+        return Folder(self._store.location(posixpath.dirname(self._path)))
+
+    @property
     def local_path(self) -> Path | None:
         return Path(self._path) if isinstance(self._store, LocalStore) else None
 

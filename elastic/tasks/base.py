@@ -7,16 +7,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from elastic.config.schema import RunConfig
 from elastic.config.section import Section
 from elastic.data.documents import Encoder, Sample, Samples
 from elastic.data.encoders import TextEncoder
 from elastic.data.store import TokenStore
+from elastic.errors import ConfigError
 from elastic.models.configs import resolve_model_config
-from elastic.models.weights import drawn_weights, pretrained_weights
+from elastic.models.weights import allocate_parameters, drawn_weights, load_whole, pretrained_weights
 
 Batch = dict[str, Tensor]
 Gather = Callable[[Callable[[nn.Module, Batch], Tensor]], list[Tensor]]
@@ -61,6 +63,10 @@ class Task(ABC):
         """A micro-batch. By default each field is stacked."""
         return {name: torch.from_numpy(np.stack([one[name] for one in samples])) for name in samples[0]}
 
+    def shorten(self, sample: Sample) -> Sample:
+        """A cheaper form of the sample, for the loss that each save records and each restore checks."""
+        return sample
+
     def describe(self, sample: Sample) -> dict[str, str]:
         """The sample as people read it, for `elastic check` and `elastic batch`."""
         return {
@@ -102,8 +108,18 @@ class Task(ABC):
 
     def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:
         """Write the model for use elsewhere. `variant` names another form, such as `merged` or `encoder`."""
-        raise NotImplementedError
+        if variant is not None:
+            raise ConfigError(f"task {self.config.task.type} has no {variant} export")
+        if isinstance(model, PreTrainedModel):
+            model.save_pretrained(folder)
+        else:
+            save_model(model, str(folder / "model.safetensors"))
 
     def load_export(self, folder: Path) -> nn.Module:
         """Read what `export` wrote by default, as a model that `losses` accepts."""
-        raise NotImplementedError
+        model = self.build_model()
+        if isinstance(model, PreTrainedModel):
+            return load_whole(type(model), folder)
+        allocate_parameters(model, torch.float32)
+        load_model(model, folder / "model.safetensors")
+        return model

@@ -1,0 +1,121 @@
+"""From the `model` section to a `transformers` config, and to the files that carry it inside a run."""
+
+import contextlib
+import inspect
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+
+import elastic.models.retnet  # noqa: F401  Registers its model type.
+from elastic.config.model import ModelConfig
+from elastic.config.validation import nearest
+from elastic.errors import ConfigError
+
+GENERATION_CONFIG = "generation_config.json"
+_NOT_STORED = ("attn_implementation", "experts_implementation")
+
+
+def resolve_model_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig | None:
+    """None for a model that `transformers` does not know: one with no name and no `model_type`."""
+    given = dict(model.config)
+    model_type = given.pop("model_type", None)
+    if model.name:
+        base = _pretrained_config(model)
+        if model_type not in (None, base.model_type):
+            raise ConfigError(
+                f"model.config.model_type is {model_type}, but {model.name} is {base.model_type}"
+            )
+        config_class, settings = type(base), base.to_dict()
+        settings["name_or_path"] = model.name
+    elif model_type is None:
+        return None
+    elif isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[model_type]
+        settings = {f"{role}_id": getattr(tokenizer, f"{role}_id") for role in ("bos_token", "eos_token")}
+        settings |= {"pad_token_id": tokenizer.pad_token_id, "vocab_size": len(tokenizer)}
+    else:
+        raise ConfigError(
+            f"model.config.model_type: no model {model_type}{_hint(str(model_type), CONFIG_MAPPING)}"
+        )
+    _refuse_unknown_keys(config_class, given, settings)
+    given = {config_class.attribute_map.get(key, key): value for key, value in given.items()}
+    try:
+        config = config_class(**{**settings, **given})
+    except Exception as error:  # Configs validate themselves, with errors of several libraries.
+        raise ConfigError(f"model.config: {' '.join(str(error).split())}") from error
+    config.dtype = torch.float32
+    return config
+
+
+def model_config_files(config: PreTrainedConfig | None, model: ModelConfig) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        if config is not None:
+            config.save_pretrained(folder)
+        if model.name:
+            with contextlib.suppress(OSError, ValueError):  # Many models have none.
+                source = str(Path(model.name).expanduser())
+                GenerationConfig.from_pretrained(source, revision=model.revision).save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+
+def model_config_from_files(files: Mapping[str, bytes], model: ModelConfig) -> PreTrainedConfig | None:
+    if "config.json" not in files:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        choices = {key: model.config[key] for key in _NOT_STORED if key in model.config}
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code, **choices)
+    config.name_or_path = model.name or ""
+    return config
+
+
+def _pretrained_config(model: ModelConfig) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(
+            str(Path(model.name or "").expanduser()),
+            revision=model.revision,
+            trust_remote_code=model.trust_remote_code,
+        )
+    except Exception as error:  # The Hub's errors share no base with those of a folder.
+        cause = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in cause:
+            cause = "it runs code of its own; if you trust that code, set model.trust_remote_code: true"
+        raise ConfigError(f"model.name: cannot load {model.name}: {cause}") from error
+
+
+def _refuse_unknown_keys(
+    config_class: type[PreTrainedConfig], given: Mapping[str, Any], settings: Mapping[str, Any]
+) -> None:
+    """`transformers` accepts any key, so a typo would silently train a model of the default size."""
+    known = {
+        *inspect.signature(config_class).parameters,
+        *config_class.attribute_map,
+        *settings,
+        *_NOT_STORED,
+    }
+    for key in given:
+        if key in known or hasattr(config_class, key):
+            continue
+        # Some keys are declared nowhere, and only looked up by name.
+        sources = [Path(inspect.getfile(cls)) for cls in config_class.__mro__ if cls is not object]
+        sources += sources[0].parent.glob("model*.py")
+        if not any(f'"{key}"' in source.read_text("utf-8") for source in sources):
+            raise ConfigError(
+                f"model.config.{key}: {config_class.model_type} has no such key{_hint(key, known)}"
+            )
+
+
+def _hint(word: str, choices: Any) -> str:
+    near = nearest(word, sorted(choices.keys() if hasattr(choices, "keys") else choices))
+    return f"; did you mean {near}?" if near else ""

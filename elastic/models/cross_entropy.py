@@ -1,0 +1,114 @@
+"""The next-token loss of a causal model, without ever holding all its logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+IGNORED = -100
+_LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+_takes_shortcut: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def next_token_loss(model: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
+    """The fp32 sum of cross-entropies. `labels` line up with the inputs, and -100 is not scored."""
+    targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+    head = model.get_output_embeddings()
+    if model not in _takes_shortcut:
+        _takes_shortcut[model] = _logits_are_the_heads_own(model, head, inputs["input_ids"])
+    if not _takes_shortcut[model]:
+        logits = model(**inputs, use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
+    # The loss is computed as the head's own forward pass, since only there is its weight whole at ZeRO-3.
+    with _forward_replaced(head, partial(_loss_as_logits, head, targets)):
+        return model(**inputs, use_cache=False).logits.sum()
+
+
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), targets, reduction="sum")`, a few rows at a time."""
+    return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, torch.is_grad_enabled())
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Gradients are taken in the forward pass, while a chunk's logits are at hand, and scaled later."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, training: bool
+    ) -> Tensor:
+        wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        to_hidden = torch.empty_like(hidden) if wanted[0] else None
+        to_weight = to_bias = None
+        total = hidden.new_zeros((), dtype=torch.float32)
+        chunks = -(-len(hidden) * len(weight) // _LOGITS_PER_CHUNK.get(hidden.device.type, 1 << 28))
+        rows = -(-len(hidden) // chunks)
+        scratch = hidden.new_empty(rows, len(weight))
+        for start in range(0, len(hidden), rows):
+            part, target = hidden[start : start + rows], targets[start : start + rows, None]
+            scored, target = (target != IGNORED).float(), target.clamp(min=0)
+            logits = torch.mm(part, weight.T, out=scratch[: len(part)]).float()
+            if bias is not None:
+                logits += bias
+            logits -= logits.amax(1, keepdim=True)
+            chosen = logits.gather(1, target)
+            mass = logits.exp_().sum(1, keepdim=True)
+            total += ((mass.log() - chosen) * scored).sum()
+            if not any(wanted):
+                continue
+            # The softmax's division is left to the narrow matrices, which saves a pass over the wide one.
+            errors, scale = logits.scatter_add_(1, target, -mass).to(hidden.dtype), scored / mass
+            if to_hidden is not None:
+                to_hidden[start : start + rows] = (errors @ weight) * scale
+            if wanted[1]:
+                to_weight = _add_product(to_weight, errors.T, (part * scale).to(hidden.dtype))
+            if wanted[2]:
+                to_bias = _add_product(to_bias, scale.T, logits)
+        ctx.gradients = to_hidden, to_weight, None if to_bias is None else to_bias[0]
+        ctx.dtype = hidden.dtype
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if one is None else one.mul_(scale).to(ctx.dtype) for one in gradients), None, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, summed in fp32."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
+
+
+def _loss_as_logits(head: nn.Linear, targets: Tensor, hidden: Tensor) -> Tensor:
+    return chunked_cross_entropy(hidden.flatten(0, 1), head.weight, head.bias, targets).view(1, 1, 1)
+
+
+def _logits_are_the_heads_own(model: Any, head: nn.Module | None, input_ids: Tensor) -> bool:
+    """Whether the model returns what its head gives. Some cap, scale or cast it first."""
+    # In fp16 the gradients need their loss scale from the start, which comes only with the backward pass.
+    if head is None or type(head) is not nn.Linear or head.weight.dtype == torch.float16:
+        return False
+    tokens = input_ids[:1, :2]
+    marker = torch.linspace(-1e3, 1e3, head.out_features, device=tokens.device).repeat(*tokens.shape, 1)
+    devices = [tokens.device] if tokens.is_cuda else []
+    with torch.no_grad(), torch.random.fork_rng(devices), _forward_replaced(head, lambda _: marker.clone()):
+        logits = model(input_ids=tokens, use_cache=False).logits
+    return logits.dtype == marker.dtype and torch.equal(logits, marker)
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own

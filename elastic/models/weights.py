@@ -1,0 +1,144 @@
+"""Building a model with no weights, and giving it them one tensor at a time."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PreTrainedModel
+
+from elastic.config.model import ModelConfig
+from elastic.errors import ConfigError, RestoreMismatchError
+from elastic.seeds import derive_seed
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules built inside have their parameters on the meta device, and real buffers."""
+
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:  # Already empty, and replacing it would undo a tie.
+            return None
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def allocate_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give every parameter fresh CPU memory, which costs nothing until it is written. Ties hold."""
+    for parameter in model.parameters():
+        _replace(parameter, torch.empty(parameter.shape, dtype=dtype))
+
+
+def drawn_weights(model: nn.Module, names: set[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Random values for meta parameters. Only one module's are real at a time.
+
+    A parent may set its children's weights, so each module's ancestors run their initialisers too. What
+    those do to other parameters, which are still meta, draws no random numbers.
+    """
+    remaining = {id(parameter) for name, parameter in model.named_parameters() if name in names}
+    for path, module in model.named_modules():
+        own = {n: p for n, p in module.named_parameters(path, recurse=False) if id(p) in remaining}
+        if not own:
+            continue
+        remaining -= {id(parameter) for parameter in own.values()}
+        for parameter in own.values():
+            _replace(parameter, torch.full(parameter.shape, torch.nan))
+        initialisers = _transformers_initialisers(model, path)
+        _run(initialisers, derive_seed(seed, "weights", path))
+        if _unset(own) and (reset := getattr(module, "reset_parameters", None)):
+            _run([reset, *initialisers], derive_seed(seed, "weights", path))
+        if unset := _unset(own):
+            raise ConfigError(
+                f"nothing initialises {unset}: give {type(module).__name__} a reset_parameters method, "
+                "or build it outside empty_parameters()"
+            )
+        for name, parameter in own.items():
+            yield name, parameter.detach()
+            _replace(parameter, torch.empty(parameter.shape, device="meta"))
+
+
+def pretrained_weights(model: nn.Module, config: ModelConfig) -> dict[str, Tensor]:
+    """The stored weights of the outermost `transformers` model within `model`, by their names there.
+
+    They keep their stored type, so that they stay mapped to the file and take no memory of their own.
+    """
+    prefix, inner = next(outermost_transformers_models(model), ("", None))
+    if inner is None:
+        raise ConfigError("model.name needs a transformers model, or a task with its own pretrained_weights")
+    settings = copy.deepcopy(inner.config)
+    settings.dtype = None
+    try:
+        loaded, report = type(inner).from_pretrained(
+            str(Path(config.name or "").expanduser()),
+            revision=config.revision,
+            config=settings,
+            dtype="auto",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # Each file format and the Hub have errors of their own.
+        raise ConfigError(f"model.name: cannot load the weights of {config.name}: {error}") from error
+    for name, stored, built in sorted(report["mismatched_keys"]):
+        raise ConfigError(
+            f"model.config does not fit {config.name}: {name} is {tuple(stored)} there, not {tuple(built)}"
+        )
+    weights = {
+        name: parameter.detach()
+        for name, parameter in loaded.named_parameters(prefix, remove_duplicate=False)
+        if name.removeprefix(f"{prefix}.") not in report["missing_keys"]
+    }
+    if not weights:
+        raise ConfigError(f"model.name: {config.name} holds no weights of a {type(inner).__name__}")
+    return weights
+
+
+def load_whole(model_class: type[PreTrainedModel], folder: Path) -> nn.Module:
+    """Load a folder that must have every weight of the class, and no other."""
+    model, report = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"] or report["unexpected_keys"]:
+        raise RestoreMismatchError(
+            f"{folder} lacks {sorted(report['missing_keys'])} and has {sorted(report['unexpected_keys'])} over"
+        )
+    return model
+
+
+def outermost_transformers_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    if isinstance(module, PreTrainedModel):
+        yield path, module
+        return
+    for name, child in module.named_children():
+        yield from outermost_transformers_models(child, f"{path}.{name}".lstrip("."))
+
+
+def _transformers_initialisers(model: nn.Module, path: str) -> list[Callable[[], None]]:
+    """What `transformers` would run on the module at `path` and on each ancestor, innermost first."""
+    parts = path.split(".") if path else []
+    owner, initialisers = None, []
+    for depth in range(len(parts) + 1):
+        module = model.get_submodule(".".join(parts[:depth]))
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        if owner is not None:
+            initialisers.append(partial(owner._init_weights, module))
+    return initialisers[::-1]
+
+
+def _run(initialisers: list[Callable[[], None]], seed: int) -> None:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for initialise in initialisers:
+            initialise()
+
+
+def _unset(parameters: dict[str, nn.Parameter]) -> str | None:
+    return next((name for name, parameter in parameters.items() if parameter.isnan().any()), None)
+
+
+def _replace(parameter: nn.Parameter, data: Tensor) -> None:
+    """Change what is behind a parameter, even across devices, and keep its identity."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(data, parameter.requires_grad))

@@ -1,0 +1,48 @@
+"""Next-token prediction on packed text, for any causal model of `transformers`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from elastic.data.documents import Sample, Samples
+from elastic.data.packing import Blocks
+from elastic.data.store import TokenStore
+from elastic.errors import ConfigError
+from elastic.models.cross_entropy import IGNORED, next_token_loss
+from elastic.models.weights import empty_parameters
+from elastic.tasks.base import Batch, Task
+
+_PROBE_TOKENS = 16
+
+
+class CausalLM(Task):
+    def samples(self, store: TokenStore, *, training: bool) -> Samples:
+        return Blocks(store, self.config.data.seq_len, keep_tail=not training)
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        # Padding is on the right, where no causal model looks, and is known by its place and not by its id.
+        tokens = [torch.from_numpy(sample["input_ids"]) for sample in samples]
+        labels = pad_sequence(tokens, batch_first=True, padding_value=IGNORED)
+        return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+    def shorten(self, sample: Sample) -> Sample:
+        return {"input_ids": sample["input_ids"][:_PROBE_TOKENS]} if len(sample) == 1 else sample
+
+    def build_model(self) -> nn.Module:
+        if self.model_config is None:
+            raise ConfigError("model.config needs a model_type, such as gpt2, llama or retnet")
+        if self.config.data.seq_len < 2:
+            raise ConfigError("data.seq_len must be at least 2, to have a next token to predict")
+        with empty_parameters():
+            return AutoModelForCausalLM.from_config(
+                self.model_config, dtype=torch.float32, trust_remote_code=self.config.model.trust_remote_code
+            )
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum())}
+
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return {"tokens": next_token_loss(model, **batch)}

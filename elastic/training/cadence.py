@@ -1,0 +1,58 @@
+"""When evaluations and saves are due. Time comes in as an argument."""
+
+import math
+from collections.abc import Callable
+
+from elastic.config.schema import RunConfig
+from elastic.config.training import duration_seconds
+from elastic.runs.events import AttemptBegan
+from elastic.runs.journal import History
+
+_UNANNOUNCED = ("driver_lost", "worker_lost", "node_lost", "hang", "error")
+_ASSUMED_SECONDS_TO_FAILURE = 600
+_FIRST_SAVE_SECONDS = 5
+_SHORTEST, _LONGEST = 1, 1800
+
+
+def save_interval(cost: float, seconds_run: float, failures: int) -> float:
+    """Young's interval, which balances the time spent saving against the work that a failure loses."""
+    between_failures = (seconds_run + _ASSUMED_SECONDS_TO_FAILURE) / (failures + 1)
+    return min(max(math.sqrt(2 * cost * between_failures), _SHORTEST), _LONGEST)
+
+
+class Cadence:
+    def __init__(
+        self, config: RunConfig, ends_epoch: Callable[[int], bool], history: History, now: float
+    ) -> None:
+        self._config, self._ends_epoch = config, ends_epoch
+        began = [event for event in history.events if isinstance(event, AttemptBegan)]
+        self._failures = sum(event.reason in _UNANNOUNCED for event in began)
+        self._first_began = began[0].time if began else now
+        self._last_save = now
+        self._cost: float | None = None
+
+    def evaluates(self, step: int) -> bool:
+        return self._falls_on(self._config.eval.every, step)
+
+    def saves(self, step: int) -> bool:
+        checkpoint = self._config.checkpoint
+        return self._falls_on(checkpoint.every, step) or self._falls_on(checkpoint.keep_every, step)
+
+    def time_to_save(self, now: float) -> bool:
+        every = self._config.checkpoint.every
+        if every != "auto":
+            interval = duration_seconds(str(every)) or math.inf
+        elif self._cost is None:
+            interval = _FIRST_SAVE_SECONDS
+        else:
+            interval = save_interval(self._cost, max(0.0, now - self._first_began), self._failures)
+        return now - self._last_save >= interval
+
+    def save_began(self, now: float) -> None:
+        self._last_save = now
+
+    def save_cost(self, seconds: float) -> None:
+        self._cost = seconds if self._cost is None else (self._cost + seconds) / 2
+
+    def _falls_on(self, every: int | str | None, step: int) -> bool:
+        return step % every == 0 if isinstance(every, int) else every == "epoch" and self._ends_epoch(step)

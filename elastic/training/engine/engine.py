@@ -1,0 +1,72 @@
+"""A model under DeepSpeed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from elastic.config.schema import RunConfig
+from elastic.models.weights import allocate_parameters
+from elastic.ranks import Ranks
+from elastic.training.engine.accumulation import (
+    Accumulator,
+    OrderedAccumulator,
+    ReplicatedAccumulator,
+    ZeroAccumulator,
+)
+from elastic.training.engine.adapter import join_process_group, partition_of
+from elastic.training.engine.settings import deepspeed_settings
+from elastic.training.model import DTYPES
+
+
+class Engine:
+    """Shards the model and sums its gradients. The weights hold no values until they are filled."""
+
+    def __init__(self, model: nn.Module, config: RunConfig, hidden_size: int | None, ranks: Ranks) -> None:
+        join_process_group()
+        dtype = DTYPES[config.train.precision]
+        allocate_parameters(model, dtype)
+        parameters = dict(model.named_parameters())
+        trainable = [parameter for parameter in parameters.values() if parameter.requires_grad]
+        settings = deepspeed_settings(config, sum(p.numel() for p in trainable), hidden_size)
+        self.module = _Caller(model)
+        if config.zero_stage == 3:
+            deepspeed.zero.Init(module=self.module, config_dict_or_path=settings, dtype=dtype)
+        engine, *_ = deepspeed.initialize(model=self.module, optimizer=_NoUpdate(trainable), config=settings)
+        self._partition = partition_of(engine, parameters)
+        self.masters = self._partition.masters()
+        self.accumulator: Accumulator
+        if config.train.exact:
+            self.accumulator = OrderedAccumulator(self.module, self._partition, trainable, ranks)
+        elif config.zero_stage == 0 and dtype != torch.float32:
+            self.accumulator = ReplicatedAccumulator(self.module, self._partition, trainable, ranks)
+        else:
+            self.accumulator = ZeroAccumulator(engine, self._partition)
+        self.frozen = self._partition.frozen()
+
+    def publish(self) -> None:
+        """Call after filling the weights."""
+        self._partition.publish()
+
+
+class _Caller(nn.Module):
+    """Lets any function of the model be one forward pass, as ZeRO-3's hooks need it to be."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[nn.Module], Any]) -> Any:
+        return function(self.model)
+
+
+class _NoUpdate(torch.optim.Optimizer):
+    """DeepSpeed would give an optimizer nameless flat partitions. Ours updates named fragments, just before."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass

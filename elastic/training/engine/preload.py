@@ -1,0 +1,26 @@
+"""Imports that a process can do ahead of time, before it is forked into workers."""
+
+import importlib
+import os
+from collections.abc import Iterable
+
+
+def preload(model_types: Iterable[str] = ("gpt2",)) -> None:
+    """Import the loop and these models. It starts no thread and does not initialise CUDA."""
+    # Otherwise asking whether there is a GPU initialises the driver, which a fork cannot inherit.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    import torch
+    from transformers import CONFIG_MAPPING, MODEL_MAPPING
+
+    from elastic.tasks.registry import BUILT_IN, task_class
+
+    # DeepSpeed asks for the GPU's capabilities as it is imported.
+    if not torch.cuda.is_available():
+        importlib.import_module("elastic.training.loop")
+    for name in BUILT_IN:
+        task_class(name)
+    for model_type in model_types:
+        if model_type in CONFIG_MAPPING:
+            MODEL_MAPPING.get(CONFIG_MAPPING[model_type], None)
+    # The first random fill of a meta tensor, and the first optimizer, each import much of torch.
+    torch.optim.SGD([torch.empty(1, device="meta").normal_()])

@@ -1,0 +1,34 @@
+"""Measuring a checkpoint's eval loss again, in one process."""
+
+from typing import Any
+
+from torch import nn
+
+from elastic.checkpoint.catalog import Catalog
+from elastic.runs.run import Run
+from elastic.tasks.base import Task
+from elastic.training.evaluation import Score, evaluate, finite
+from elastic.training.feed import EvalSet
+from elastic.training.job import Job
+from elastic.training.model import DTYPES, load_model
+from elastic.training.passes import Runner
+
+
+def rescore(run: Run, checkpoint: str | int = "best") -> dict[str, Any]:
+    chosen = Catalog(run).select(checkpoint)
+    job = Job.from_checkpoint(run, chosen)
+    task = job.task()
+    score = score_model(job, task, load_model(task, chosen))
+    return {
+        "step": chosen.step,
+        "eval_loss": finite(score.loss),
+        "recorded_eval_loss": chosen.eval_loss,
+        "eval_losses": {name: finite(loss) for name, loss in score.by_set.items()},
+    }
+
+
+def score_model(job: Job, task: Task, model: nn.Module) -> Score:
+    """The run's eval loss of a whole model, whose parameters are first cast to the run's precision."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DTYPES[job.config.train.precision])
+    return evaluate(Runner.alone(task, model), [EvalSet(one, task) for one in job.data.eval])

@@ -1,0 +1,37 @@
+"""Keeping the ranks' buffers alike, for the few models whose forward pass changes them."""
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from elastic.errors import ConfigError
+from elastic.ranks import Ranks
+from elastic.training.model import persistent_buffers
+
+
+class SharedBuffers:
+    """After each step every rank takes rank 0's values, so that one saved copy restores them all."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks, exact: bool) -> None:
+        self._model, self._ranks, self._exact = model, ranks, exact
+        self._names = list(persistent_buffers(model))
+        self._seen: list[tuple[Tensor, int]] = []
+
+    def watch(self) -> None:
+        self._seen = [(buffer, buffer._version) for buffer in map(self._model.get_buffer, self._names)]
+
+    def changed(self) -> bool:
+        for name, (before, version) in zip(self._names, self._seen, strict=True):
+            now = self._model.get_buffer(name)
+            if now is not before or now._version != version:
+                if self._exact:
+                    raise ConfigError(
+                        f"train.exact cannot hold: the forward pass changes the buffer {name}, whose value "
+                        "then depends on which micro-batches a worker ran"
+                    )
+                return True
+        return False
+
+    def follow_leader(self) -> None:
+        if self._ranks.size > 1:
+            for name in self._names:
+                dist.broadcast(self._model.get_buffer(name), src=0)

@@ -1,0 +1,86 @@
+"""All that a step changes, as one rank holds it."""
+
+import torch
+
+from elastic.checkpoint.catalog import Checkpoint
+from elastic.checkpoint.digest import partial_digest, state_digest
+from elastic.checkpoint.load import load
+from elastic.checkpoint.pieces import Piece
+from elastic.ranks import Ranks
+from elastic.runs.storage import Folder
+from elastic.tasks.base import Task
+from elastic.training.engine.engine import Engine
+from elastic.training.loss_scaler import LossScaler
+from elastic.training.model import (
+    apply_training_options,
+    build_model,
+    check_base,
+    initial_weights,
+    persistent_buffers,
+    weight_checksum,
+)
+from elastic.training.optimizers import build_optimizer
+from elastic.training.passes import Runner
+
+
+class TrainingState:
+    """Weights, buffers, optimizer and loss scale. Fill it with `initialise`, or `read` and then `adopt`."""
+
+    def __init__(self, task: Task, ranks: Ranks, device: torch.device) -> None:
+        config = task.config
+        self._task, self._ranks = task, ranks
+        self.model = build_model(task).train()
+        apply_training_options(self.model, task)
+        self.engine = Engine(self.model, config, getattr(task.model_config, "hidden_size", None), ranks)
+        self.optimizer = build_optimizer(config.optimizer, self.engine.masters, ranks, config.train.exact)
+        self.scaler = LossScaler(config)
+        self.runner = Runner(task, self.model, self.engine.module, ranks, device)
+        self.base: dict[str, str] = {}
+        """Checksums of the frozen weights that come from the pretrained model, and so are not saved."""
+
+    def pieces(self) -> list[Piece]:
+        frozen = [piece for piece in self.engine.frozen if piece.name not in self.base]
+        buffers = [Piece.whole("buffer", name, b) for name, b in persistent_buffers(self.model).items()]
+        return [*self.engine.masters, *frozen, *buffers, *self.optimizer.pieces()]
+
+    def scalars(self) -> dict[str, float]:
+        return {"updates": self.optimizer.updates, **self.scaler.state()}
+
+    def digest(self) -> str:
+        pieces = self.pieces()
+        partials = self._ranks.gather(partial_digest(piece.share(self._ranks) for piece in pieces))
+        return state_digest(partials, pieces, self.scalars())
+
+    def initialise(self) -> list[str]:
+        """Fill the state of step 0. Returns the parameters that no pretrained model gave."""
+        self.base, drawn = self._fill([*self.engine.masters, *self.engine.frozen])
+        self.engine.publish()
+        return drawn
+
+    def read(self, checkpoint: Checkpoint, copy: Folder | None) -> None:
+        """Read this rank's ranges. It takes no collective, so ranks can fail apart and agree afterwards."""
+        self.base = checkpoint.manifest.base
+        load(checkpoint, self.pieces(), copy=copy)
+        self.optimizer.updates = int(checkpoint.manifest.optimizer["updates"])
+        self.scaler.restore(checkpoint.manifest.optimizer)
+
+    def adopt(self) -> None:
+        """Make what every rank has read the working model."""
+        if self.base:
+            found, _ = self._fill([piece for piece in self.engine.frozen if piece.name in self.base])
+            check_base(self._task, self.base, found)
+        self.engine.publish()
+
+    def _fill(self, weights: list[Piece]) -> tuple[dict[str, str], list[str]]:
+        pieces = {piece.name: piece for piece in weights}
+        frozen = {piece.name for piece in self.engine.frozen}
+        checksums, drawn = {}, []
+        for number, (name, value, pretrained) in enumerate(initial_weights(self._task, pieces)):
+            pieces[name].fill_from(value)
+            if not pretrained:
+                drawn.append(name)
+            elif name in frozen and number % self._ranks.size == self._ranks.rank:
+                checksums[name] = weight_checksum(value)
+        return dict(
+            sorted(pair for theirs in self._ranks.gather(checksums) for pair in theirs.items())
+        ), drawn

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def pytest_runtest_setup(item):
+    if (
+        item.get_closest_marker("ray")
+        and len(_interfaces_up()) > 1
+        and not os.environ.get("ELASTIC_TEST_ON_NETWORK")
+    ):
+        pytest.fail(
+            "this test needs a network with only loopback: run it through scripts/offline", pytrace=False
+        )
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+def _interfaces_up():
+    import psutil
+
+    return [name for name, stats in psutil.net_if_stats().items() if stats.isup]
