@@ -1,5 +1,6 @@
 """The command table. Each command imports what is heavy inside its function, so that others stay quick."""
 
+import io
 import os
 import sys
 
@@ -52,6 +53,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and exit with its code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a path may not fit the locale
     try:
         app(arguments, prog_name="elastic")
     except ElasticError as error:

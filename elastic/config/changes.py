@@ -23,7 +23,6 @@ MAY_CHANGE = (
     "schedule.expected_steps",
     "deepspeed.zero_optimization",
     "deepspeed.communication_data_type",
-    "deepspeed.data_types",
     # How files are read is judged by the fingerprint of what was read.
     "data.format",
     "data.encoding",

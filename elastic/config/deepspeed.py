@@ -18,12 +18,7 @@ _SECTIONS: dict[str, Any] = {"train": TrainConfig, "optimizer": OptimizerConfig,
 _OUR_SHAPE = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _NVME_TUNING = {"nvme_path", "buffer_count", "buffer_size", "max_in_cpu", "fast_init"}
 _NVME_TUNING |= {"pipeline_read", "pipeline_write"}
-_FOR_THE_ENGINE: dict[str, Any] = {
-    "zero_optimization": True,
-    "communication_data_type": True,
-    "data_types": True,
-    "fp16": True,
-}
+_FOR_THE_ENGINE = {"zero_optimization", "communication_data_type", "fp16"}
 
 
 def fold_deepspeed(raw: dict[str, Any]) -> None:

@@ -190,7 +190,8 @@ class Scheduler(Section):
 
 
 class DataTypes(Section):
-    grad_accum_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    grad_accum_dtype: Literal["fp32"] | None = None
+    """A sum in a narrower type would depend on how many micro-batches each worker adds up."""
 
 
 class DeepSpeedFile(Section):

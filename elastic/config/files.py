@@ -24,6 +24,14 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+# What comes along when a config is copied from a web page, and would otherwise be misread or misreported.
+_PASTED = [
+    (re.compile(r"\A```"), "remove the ``` lines around the config"),
+    (
+        re.compile(r"^ *(?:[\w.]+:|-)?[\u00a0\u202f\u3000]", re.MULTILINE),
+        "this line has a no-break space, which looks like a space and is not one; type it again",
+    ),
+]
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INT = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,30}(?:_[0-9]+)*)$")
@@ -60,6 +68,10 @@ def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keys and values of a YAML or JSON file."""
     where = os.fspath(path)
     text = read_text(path)
+    for pattern, problem in _PASTED:
+        if found := pattern.search(text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ConfigError(f"{where} line {line}: {problem}")
     value = _parse_json(text, where) if where.lower().endswith(".json") else _parse_yaml_or_json(text, where)
     if value is None:
         raise ConfigError(f"{where} is empty; `elastic init` writes a starter config")
@@ -170,6 +182,8 @@ def _parse_yaml(text: str, where: str) -> Any:
         _measure_yaml(text, where)
         documents = [one for one in yaml.load_all(text, _Loader) if one is not None]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, so it may meet its own limit first
+            _check_limits(MAX_DEPTH + 1, 0, where)
         raise ConfigError(_explain_yaml(error, text, where)) from None
     except yaml.reader.ReaderError:
         raise ConfigError(f"{where} holds control characters, so it is not a YAML or JSON file") from None

@@ -65,7 +65,11 @@ class Conversion:
         self.config: dict[str, Any] = {}
         self.notes: list[str] = []
         self.unmapped: list[str] = []
-        self._left = {key: value for key, value in arguments.items() if value is not None}
+        self._left = {
+            key: value.strip() if isinstance(value, str) else value
+            for key, value in arguments.items()
+            if value is not None
+        }
         for key, value in list(self._left.items()):
             if isinstance(value, str) and "$" in value and not _NOT_NEEDED.fullmatch(key):
                 self._refuse(key, self._left.pop(key), "it uses a shell variable; fill it in")

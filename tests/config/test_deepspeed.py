@@ -1,0 +1,149 @@
+from pathlib import Path
+
+import pytest
+
+from elastic.config.deepspeed_schema import Fp16, Zero
+from elastic.errors import ConfigError
+from tests.support.configs import minimal_config
+
+AUTO = "configs/deepspeed/zero2-auto.json"
+
+
+def test_auto_takes_the_run_configs_values_and_the_files_scheduler_wins():
+    ours = [
+        "optimizer={lr: 6e-4, weight_decay: 0.05, clip: 0.5}",
+        "train.precision=bf16",
+        "schedule.warmup=7",
+    ]
+    config, plain = minimal_config(*ours, deepspeed=AUTO), minimal_config(*ours)
+    assert (config.optimizer, config.train) == (plain.optimizer, plain.train)
+    assert (config.schedule.type, config.schedule.warmup) == ("WarmupDecayLR", 7)
+    zero = config.deepspeed.pop("zero_optimization")
+    assert (repr(zero["allgather_bucket_size"]), zero["reduce_bucket_size"]) == ("200000000", "auto")
+    assert not config.deepspeed
+
+
+def test_the_files_numbers_fill_what_the_run_config_leaves_out():
+    config = minimal_config(
+        train={},
+        deepspeed={
+            "train_batch_size": 84,
+            "train_micro_batch_size_per_gpu": 12,
+            "gradient_accumulation_steps": 7,
+            "gradient_clipping": 0.3,
+            "fp16": {"enabled": True, "loss_scale": 0, "initial_scale_power": 12},
+            "optimizer": {
+                "type": "Adam",
+                "params": {"lr": "1e-4", "betas": [0.8, 0.9], "adam_w_mode": False},
+            },
+            "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 2e-4, "total_num_steps": 5e3}},
+        },
+    )
+    train, optimizer = config.train, config.optimizer
+    assert (train.steps, train.global_batch, train.micro_batch, train.precision) == (5000, 84, 12, "fp16")
+    assert (optimizer.type, optimizer.lr, optimizer.betas, optimizer.clip) == ("adam", 2e-4, (0.8, 0.9), 0.3)
+    assert config.deepspeed == {"fp16": {"loss_scale": 0, "initial_scale_power": 12}}
+
+
+def test_a_number_that_agrees_is_accepted_however_it_is_spelled():
+    params = {"lr": 0.001, "betas": [0.9, 0.95]}
+    config = minimal_config(
+        "schedule.type=linear",
+        "deepspeed.scheduler={type: WarmupDecayLR}",
+        optimizer={"lr": "1e-3", "betas": (0.9, 0.95)},
+        deepspeed={"optimizer": {"type": "AdamW", "params": params}},
+    )
+    assert (config.optimizer.lr, config.schedule.type) == (0.001, "WarmupDecayLR")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("train_batch_size=32", "train.global_batch=16"),
+        ("train_micro_batch_size_per_gpu=4", "train.micro_batch=2"),
+        ("gradient_accumulation_steps=3", "train.global_batch=16"),
+        ("gradient_clipping=0.5", "optimizer.clip=2.0"),
+        ("optimizer.params.lr=0.01", "optimizer.lr=0.02"),
+        ("optimizer.params.weight_decay=0.1", "optimizer.weight_decay=0.0"),
+        ("scheduler.params.warmup_max_lr=0.01", "optimizer.lr=0.02"),
+        ("scheduler.params.warmup_num_steps=10", "schedule.warmup=20"),
+        ("scheduler.params.total_num_steps=50", "train.steps=100"),
+        ("scheduler.type=WarmupDecayLR", "schedule.type=cosine"),
+        ("fp16.enabled=true", "train.precision=bf16"),
+        ("bf16.enabled=false", "train.precision=bf16"),
+    ],
+)
+def test_a_conflict_is_refused_with_both_sides_named(theirs, ours):
+    with pytest.raises(ConfigError) as refusal:
+        minimal_config(f"deepspeed.{theirs}", ours, deepspeed=AUTO)
+    assert f"deepspeed.{theirs.replace('=', ' is ')}" in str(refusal.value)
+    assert ours.replace("=", " is ") in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pipeline={stages: 2}",
+        "tensor_parallel={autotp_size: 2}",
+        "expert_parallel={enabled: true, autoep_size: 2}",
+        "moe={ep_size: 4}",
+        "sequence_parallel_size=2",
+        "amp={enabled: true}",
+        "torch_autocast={enabled: true}",
+        "curriculum_learning={enabled: true}",
+        "optimizer.type=OneBitAdam",
+        "optimizer.type=Lamb",
+        "scheduler.type=OneCycle",
+        "data_types.grad_accum_dtype=bf16",
+        "zero_optimization.offload_optimizer.device=nvme",
+        "zero_optimization.offload_optimizer.ratio=0.5",
+        "zero_optimization.zero_hpz_partition_size=8",
+        "zero_optimization.zero_quantized_gradients=true",
+        "zero_optimization.mics_shard_size=4",
+        "a_feature_of_next_year=true",
+    ],
+)
+def test_what_could_not_be_resumed_is_refused_and_never_ignored(setting):
+    with pytest.raises(ConfigError, match=f"deepspeed.{setting.partition('=')[0]}"):
+        minimal_config(f"deepspeed.{setting}")
+
+
+def test_features_that_are_off_logging_and_old_spellings_are_accepted():
+    config = minimal_config(
+        deepspeed={
+            "steps_per_print": 2000,
+            "wall_clock_breakdown": False,
+            "amp": {"enabled": "auto", "opt_level": "auto"},
+            "tensor_parallel": {"autotp_size": 1},
+            "gradient_predivide_factor": 1.0,
+            "bfloat16": {"enabled": True},
+            "zero_optimization": {
+                "stage": 3,
+                "cpu_offload": True,
+                "offload_param": {"device": "none", "nvme_path": None},
+                "mics_shard_size": -1,
+                "stage3_max_live_parameters": "1e9",
+                "stage3_gather_16bit_weights_on_model_save": True,
+            },
+        }
+    )
+    assert config.train.precision == "bf16"
+    assert config.deepspeed["zero_optimization"] == {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu"},
+        "offload_param": {"device": "none"},
+        "stage3_max_live_parameters": 10**9,
+    }
+
+
+@pytest.mark.parametrize("path", sorted(Path("configs/deepspeed").glob("*.json")), ids=str)
+def test_the_shipped_files_load(path):
+    assert minimal_config(deepspeed=str(path)).zero_stage == int(path.name[4])
+
+
+def test_deepspeed_knows_every_key_that_is_passed_on_to_it():
+    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    for ours, theirs in [(Zero, DeepSpeedZeroConfig), (Fp16, DeepSpeedFP16Config)]:
+        assert set(ours.model_fields) <= {field.alias or name for name, field in theirs.model_fields.items()}

@@ -1,0 +1,89 @@
+import dataclasses
+import json
+
+import pytest
+
+from elastic.config.from_trainer import Conversion
+from elastic.config.load import load_config
+from elastic.config.trainer_flags import read_trainer_arguments
+from elastic.errors import ConfigError
+
+SCRIPT = """#!/bin/bash
+export RATE=3e-5
+OUT="/scratch/runs"
+# --learning_rate 1 --bf16 --a --b --c --d --e --f --g --h --i --j --k --l --m --n --o --p --q --r --s
+torchrun --nproc-per-node=4 --nnodes 2 examples/run_clm.py \\
+  --model_name_or_path gpt2 --train_file "my data/train.jsonl" --block_size 256 \\
+  --output_dir ${OUT}/clm --learning_rate $RATE --warmup_ratio 0.03 --bf16 --fp16 False \\
+  --per_device_train_batch_size 2 --gradient_accumulation_steps 3 --max_steps 1000 \\
+  --eval_strategy steps --eval_steps 0.1 --save_strategy epoch --report_to wandb mlflow \\
+  --use_peft --lora_target_modules q_proj v_proj --logging_steps 10 --hub_token hf_secret \\
+  --neftune_noise_alpha 5 --seed $UNSET 2>&1 | tee --append log
+"""
+
+
+def convert(*words, workers=None):
+    return Conversion(read_trainer_arguments(list(words)), workers)
+
+
+@pytest.mark.parametrize(("newline", "continuation"), [("\n", "\\"), ("\r\n", "^")], ids=["bash", "cmd"])
+def test_a_launch_script_becomes_the_same_run(tmp_path, newline, continuation):
+    (tmp_path / "launch").write_bytes(SCRIPT.replace("\\", continuation).replace("\n", newline).encode())
+    conversion = convert(str(tmp_path / "launch"))
+    config = load_config(conversion.config)
+    assert (config.run_location, config.model.name) == ("/scratch/runs/clm", "gpt2")
+    assert (config.data.train, config.data.seq_len) == (["my data/train.jsonl"], 256)
+    assert (config.train.global_batch, config.train.micro_batch, config.cluster.max_workers) == (48, 2, 8)
+    assert (config.train.steps, config.train.precision, config.optimizer.lr) == (1000, "bf16", 3e-5)
+    assert (config.schedule.warmup, config.eval.every, config.checkpoint.every) == (0.03, 100, "epoch")
+    assert config.model.lora.target_modules == ["q_proj", "v_proj"]
+    assert config.tracking.wandb
+    assert [line.split()[0] for line in conversion.unmapped] == ["seed", "report_to", "neftune_noise_alpha"]
+    assert conversion.not_needed == ["logging_steps", "hub_token"]
+    assert "hf_secret" not in repr(vars(conversion) | {"_left": None})
+
+
+def test_flags_one_string_of_them_and_json_agree(tmp_path):
+    flags = ["--learning_rate", "2e-4", "--num_train_epochs=2", "--gradient_checkpointing"]
+    values = json.dumps({"learning_rate": 2e-4, "num_train_epochs": 2, "gradient_checkpointing": True})
+    (tmp_path / "args.json").write_text(values)
+    forms = [flags, ["--", *flags], [" ".join(flags)], [values], [str(tmp_path / "args.json")]]
+    configs = [convert(*form).config for form in forms]
+    assert all(config == configs[0] for config in configs)
+    assert configs[0]["train"]["activation_checkpointing"]
+
+
+def test_trainers_own_defaults_are_written_out_and_none_is_listed_as_unmapped():
+    from transformers import TrainingArguments
+
+    defaults = {
+        field.name: field.default
+        for field in dataclasses.fields(TrainingArguments)
+        if field.default is not dataclasses.MISSING
+    }
+    assert Conversion(defaults).config == Conversion({}).config
+    assert Conversion(defaults).unmapped == []
+
+
+def test_the_global_batch_says_when_it_assumed_one_device():
+    flags = "--per_device_train_batch_size 4"
+    assert any("--workers" in note for note in convert(flags).notes)
+    assert convert(flags, workers=3).config["train"]["global_batch"] == 12
+
+
+def test_the_scheduler_of_a_deepspeed_file_wins_as_it_does_in_trainer():
+    conversion = convert("--deepspeed configs/deepspeed/zero2-auto.json --lr_scheduler_type cosine")
+    assert load_config(conversion.config).schedule.type == "WarmupDecayLR"
+
+
+@pytest.mark.parametrize(
+    "flags", ["--optim paged_adamw_8bit", "--lr_scheduler_type cosine_with_restarts", "--fsdp full_shard"]
+)
+def test_a_choice_that_has_no_counterpart_is_listed_with_advice(flags):
+    (line,) = convert(flags).unmapped
+    assert line.startswith(flags.removeprefix("--").replace(" ", " = ") + ": ")
+
+
+def test_a_pickle_of_the_arguments_is_never_loaded():
+    with pytest.raises(ConfigError, match="is a pickle"):
+        convert("out/training_args.bin")
