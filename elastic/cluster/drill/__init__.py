@@ -1,0 +1,1 @@
+"""`elastic drill`: train once undisturbed and once under faults, and compare."""

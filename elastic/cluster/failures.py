@@ -1,0 +1,71 @@
+"""Reading a worker's exception, where it was raised, into something that the driver can judge."""
+
+import errno
+import traceback
+
+import ray.exceptions
+import torch
+import torch.distributed
+
+from elastic import errors
+from elastic.cluster.policy.retries import Failure, Kind
+
+_FINAL = (errors.InputError, errors.CheckpointError, errors.DivergedError, errors.LeaseLostError)
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc")
+# Gloo raises plain RuntimeErrors.
+_PEER_GONE = ("gloo/transport", "connection closed by peer", "connection reset by peer", "connectfullmesh")
+
+
+class WorkerError(Exception):
+    """Carries a `Failure` through Ray, which could not carry every exception that a task may raise."""
+
+    @property
+    def failure(self) -> Failure:
+        failure: Failure = self.args[0]
+        return failure
+
+
+def describe_exception(error: BaseException, rank: int, step: int) -> Failure:
+    kind = _kind(error)
+    message = next(iter(str(error).strip().splitlines()), "")
+    frames = traceback.extract_tb(error.__traceback__)
+    what = {
+        "memory": f"ran out of memory at step {step}: {message}",
+        "storage": f"could not use storage at step {step}: {message}",
+        "peer": f"lost touch with the other workers at step {step}: {message}",
+    }.get(kind, f"raised {type(error).__name__} at step {step}: {message}")
+    return Failure(
+        kind,
+        f"rank {rank} {what}".rstrip(": "),
+        rank,
+        step,
+        origin=type(error).__name__ + "".join(f" {one.filename}:{one.lineno}" for one in frames[-1:]),
+        traceback="".join(traceback.format_exception(error)),
+        error=_portable(error) if kind == "final" else None,
+    )
+
+
+def _kind(error: BaseException) -> Kind:
+    text = str(error).lower()
+    if isinstance(error, _FINAL):
+        return "final"
+    if isinstance(error, errors.StorageError):
+        return "storage"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE):
+        return "storage"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "memory"
+    if isinstance(error, RuntimeError | OSError) and any(sign in text for sign in _OUT_OF_MEMORY):
+        return "memory"
+    if isinstance(error, torch.distributed.DistError | ray.exceptions.RayError):
+        return "peer"
+    if isinstance(error, RuntimeError) and any(sign in text for sign in _PEER_GONE):
+        return "peer"
+    return "exception"
+
+
+def _portable(error: BaseException) -> errors.ElasticError:
+    """The same message in the nearest of our own types, which any process can unpickle."""
+    ours = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    portable: errors.ElasticError = ours(str(error))
+    return portable

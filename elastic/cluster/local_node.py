@@ -1,0 +1,54 @@
+"""One node of a local cluster, as a process: it ends, with all it started, when its owner does."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+
+import psutil
+
+from elastic.cluster.adapter.core import start_node
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _await_release(owner: int) -> None:
+    """Until the owner closes our input or dies. Its death may not close the input: it may have forked."""
+    while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.5)[0]:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=0.1)
+
+
+def main() -> None:
+    owner, answer, options = int(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
+    os.set_inheritable(answer, False)
+    if sys.platform == "linux":
+        # Orphans come to us rather than to init, so none can slip away.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        with open(answer, "w") as pipe:
+            json.dump(start_node(**options), pipe)
+        _await_release(owner)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
+        if options["address"] is None:
+            shutil.rmtree(options["folder"], ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Telling a hang from slow work, and whose hang it is."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from elastic.config.cluster import ClusterConfig
+
+SLOWDOWN_ALLOWED = 5
+"""A phase may take this many times its slowest recent run."""
+_RECENT = 32
+_RUNS_TO_TRUST = {"step": 3, "evaluate": 1, "snapshot": 1}
+"""The first steps allocate and compile. The other phases wait on storage, whose past says little."""
+_WAITING_FOR_PEERS = (
+    "/torch/distributed/",
+    "/deepspeed/comm/",
+    "/ray/train/v2/_internal/execution/context.py",
+)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A worker's latest sign of life."""
+
+    beats: int
+    phase: str
+    step: int
+    slowest: float
+    """The longest that this phase has lately taken."""
+    timed: bool
+    """Whether `slowest` can be trusted."""
+
+
+class PhaseTimer:
+    """Turns a worker's passage through its phases into pulses."""
+
+    def __init__(self) -> None:
+        self._durations: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+        self._began: float | None = None
+        self._pulse = Pulse(0, "start", 0, 0.0, False)
+
+    @property
+    def pulse(self) -> Pulse:
+        return self._pulse
+
+    def begin(self, now: float, phase: str, step: int) -> Pulse:
+        self.end(now)
+        self._began = now
+        recent = self._durations[phase]
+        timed = len(recent) >= _RUNS_TO_TRUST.get(phase, _RECENT + 1)
+        self._pulse = Pulse(self._pulse.beats + 1, phase, step, max(recent, default=0.0), timed)
+        return self._pulse
+
+    def end(self, now: float) -> None:
+        if self._began is not None:
+            self._durations[self._pulse.phase].append(now - self._began)
+        self._began = None
+
+    def beat(self) -> Pulse:
+        """Progress that is not a new phase of the training thread, such as that of a background save."""
+        old = self._pulse
+        self._pulse = Pulse(old.beats + 1, old.phase, old.step, old.slowest, old.timed)
+        return self._pulse
+
+
+def allowance(pulse: Pulse | None, cluster: ClusterConfig) -> float:
+    """Seconds that a worker may stay where it is."""
+    floor = (
+        cluster.hang_timeout if pulse and pulse.timed else max(cluster.start_timeout, cluster.hang_timeout)
+    )
+    return max(floor, SLOWDOWN_ALLOWED * pulse.slowest if pulse else 0)
+
+
+@dataclass(frozen=True)
+class Hang:
+    seconds: float
+    silent: tuple[int, ...]
+    """Ranks whose process no longer answers: frozen, or cut off."""
+
+
+class HangWatch:
+    """Fed each poll of the workers. Ranks wait for each other, so progress by any is progress by all."""
+
+    def __init__(self, now: float, workers: int, cluster: ClusterConfig) -> None:
+        self._cluster = cluster
+        self._moved_at = now
+        self._observed_at = now
+        self._answered_at = dict.fromkeys(range(workers), now)
+        self.pulses: dict[int, Pulse] = {}
+
+    def observe(self, now: float, answers: Mapping[int, Pulse]) -> Hang | None:
+        if now - self._observed_at > self._cluster.hang_timeout / 2:
+            # Nobody was asking: this machine slept, or the workers had yet to start. That is no evidence.
+            self._moved_at = now
+            self._answered_at = dict.fromkeys(self._answered_at, now)
+        self._observed_at = now
+        for rank, pulse in answers.items():
+            self._answered_at[rank] = now
+            if pulse != self.pulses.get(rank):
+                self._moved_at = now
+            self.pulses[rank] = pulse
+        silence = {rank: now - at for rank, at in self._answered_at.items()}
+        silent = tuple(rank for rank, seconds in silence.items() if seconds > self._cluster.hang_timeout / 2)
+        # What a silent rank last said is out of date: the others know better where the group is.
+        witnesses = [rank for rank in silence if rank not in silent] or silent
+        limit = max(allowance(self.pulses.get(rank), self._cluster) for rank in witnesses)
+        # However slow the phase, a live process answers polls, short of one call that holds the GIL.
+        mute = max(silence.values()) > SLOWDOWN_ALLOWED * self._cluster.hang_timeout
+        if mute or now - self._moved_at > limit:
+            return Hang(max(now - self._moved_at, *silence.values()), silent)
+        return None
+
+
+def suspects(hang: Hang, pulses: Mapping[int, Pulse], stacks: Mapping[int, str]) -> list[int]:
+    """The ranks that the others wait for: the silent, else those in no collective, else the hindmost."""
+    if hang.silent:
+        return list(hang.silent)
+    busy = [rank for rank, stack in stacks.items() if not _waits_for_peers(stack)]
+    ranks = busy or list(pulses)
+    last = min((pulses[rank].step for rank in ranks if rank in pulses), default=0)
+    return sorted(rank for rank in ranks if rank not in pulses or pulses[rank].step == last)
+
+
+def _waits_for_peers(stack: str) -> bool:
+    """`stack` is faulthandler's: a paragraph for each thread."""
+    training = [thread for thread in stack.split("\n\n") if " in run_worker" in thread]
+    return any(place in thread for thread in training for place in _WAITING_FOR_PEERS)

@@ -1,0 +1,128 @@
+"""What ended an attempt, and whether to try again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from elastic.config.schema import RunConfig
+from elastic.errors import ElasticError, StorageError, TrainingFailedError
+from elastic.runs.events import Reason
+
+_LONGEST_BACKOFF_SECONDS = 60
+
+Kind = Literal["final", "memory", "exception", "storage", "lost", "node_lost", "hang", "ray", "peer"]
+"""In order of how well each explains the others: a `peer` failure only says that another rank has gone."""
+_ORDER: tuple[Kind, ...] = (
+    "final",
+    "memory",
+    "exception",
+    "storage",
+    "node_lost",
+    "lost",
+    "hang",
+    "ray",
+    "peer",
+)
+_REASONS: dict[Kind, Reason] = {
+    "lost": "worker_lost",
+    "peer": "worker_lost",
+    "node_lost": "node_lost",
+    "hang": "hang",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    detail: str
+    """One line."""
+    rank: int | None = None
+    step: int | None = None
+    origin: str = ""
+    """An exception's type, and the line that raised it."""
+    traceback: str = ""
+    error: ElasticError | None = None
+    """For `final`: what the driver raises in its turn."""
+
+    @property
+    def reason(self) -> Reason:
+        return _REASONS.get(self.kind, "error")
+
+
+def root_cause(failures: Iterable[Failure]) -> Failure:
+    return min(failures, key=lambda failure: (_ORDER.index(failure.kind), failure.rank or 0))
+
+
+class Retries:
+    """The failure budget. It refills whenever the run's durable step moves forward."""
+
+    def __init__(self, config: RunConfig, durable_step: int) -> None:
+        self._config = config
+        self._durable_step = durable_step
+        self._since_progress: list[Failure] = []
+
+    def note_progress(self, durable_step: int) -> None:
+        if durable_step > self._durable_step:
+            self._durable_step = durable_step
+            self._since_progress.clear()
+
+    def note_rollback(self, durable_step: int) -> None:
+        """The run went back on purpose, so the ground it covers next is new."""
+        self._durable_step = durable_step
+        self._since_progress.clear()
+
+    def judge(self, failure: Failure) -> float | ElasticError:
+        """The seconds to wait before the next attempt, or the error that ends the run."""
+        earlier = list(self._since_progress)
+        self._since_progress.append(failure)
+        if failure.error:
+            return failure.error
+        spent = len(earlier) >= self._config.cluster.max_failures
+        if failure.kind == "memory" and (spent or any(one.kind == "memory" for one in earlier)):
+            return TrainingFailedError(f"{failure.detail}\n{memory_advice(self._config)}")
+        if failure.kind == "exception" and any(_is_repeat(failure, one) for one in earlier):
+            return TrainingFailedError(
+                f"{failure.detail}\nIt happened twice at that step, so another try would not help. "
+                f"Fix it and run the same command.\n\n{failure.traceback}".rstrip()
+            )
+        if spent:
+            return self._give_up(failure)
+        # Most failures are single, and a spare may be waiting: the first retry is immediate.
+        wait = len(earlier) + (failure.kind == "storage")
+        return min(2.0 ** min(wait - 1, 16), _LONGEST_BACKOFF_SECONDS) if wait else 0.0
+
+    def _give_up(self, last: Failure) -> ElasticError:
+        count = len(self._since_progress)
+        message = (
+            f"{last.detail}\nThat is {count} failure{'s' * (count > 1)} with no new checkpoint, and "
+            f"cluster.max_failures is {self._config.cluster.max_failures}. "
+            "The same command goes on from storage."
+        )
+        if last.kind == "storage":
+            return StorageError(message)
+        if all(one.kind == "lost" for one in self._since_progress):
+            message += (
+                f"\nWorkers that die with no message may be out of memory. {memory_advice(self._config)}"
+            )
+        return TrainingFailedError(f"{message}\n\n{last.traceback}".rstrip())
+
+
+def _is_repeat(one: Failure, other: Failure) -> bool:
+    return (one.kind, one.origin, one.step) == (other.kind, other.origin, other.step)
+
+
+def memory_advice(config: RunConfig) -> str:
+    """The settings that would lower a worker's memory, and are not yet set."""
+    free = []
+    if not config.train.activation_checkpointing:
+        free.append("set train.activation_checkpointing=true")
+    if config.zero_stage < 3 and config.optimizer.type != "adafactor":
+        free.append(f"raise deepspeed.zero_optimization.stage (now {config.zero_stage})")
+    free.append(f"raise cluster.min_workers (now {config.cluster.min_workers}) to shard over more workers")
+    anew = []
+    if config.train.micro_batch > 1:
+        anew.append(f"lower train.micro_batch (now {config.train.micro_batch})")
+    if config.train.precision == "fp32":
+        anew.append("set train.precision=bf16")
+    anew.append(f"lower data.seq_len (now {config.data.seq_len})")
+    return f"To need less memory: {', or '.join(free)}. In a new run you can also {', or '.join(anew)}."

@@ -1,0 +1,134 @@
+"""What each of Ray Train's workers runs, and the loop's view of Ray."""
+
+import dataclasses
+import os
+import pickle
+import posixpath
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import ray
+import ray.train
+import ray.train.health
+import ray.train.torch
+import torch.distributed
+
+from elastic.cluster.adapter.core import scratch_folder
+from elastic.cluster.adapter.train import RENDEZVOUS_VARIABLE, reported_checkpoint
+from elastic.cluster.failures import WorkerError, describe_exception
+from elastic.cluster.gates import Gate
+from elastic.cluster.policy.hangs import PhaseTimer, Pulse
+from elastic.cluster.shipping import Shipment
+from elastic.cluster.stacks import offer_stack
+from elastic.runs.writer import Writer
+from elastic.training.host import Commit, Outcome, Phase
+
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
+"""The driver judges hangs, and can say whose they are. A collective's own timeout can do neither."""
+
+_pause = threading.Event()
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: bytes
+    """Pickled apart, since reading it may need the shipment."""
+    shipment: Shipment
+    writer: Writer
+    gates: str | None
+
+
+def request_pause() -> None:
+    """The driver calls this in each worker, beside the training thread."""
+    _pause.set()
+
+
+class RayHost:
+    def __init__(self, gates: str | None) -> None:
+        self.rank: int = ray.train.get_context().get_world_rank()
+        self.node_id: str = ray.get_runtime_context().get_node_id()
+        self._gates = Path(gates) if gates else None
+        self._training_thread = threading.get_ident()
+        self._timer = PhaseTimer()
+        self._lock = threading.Lock()
+
+    @property
+    def step(self) -> int:
+        return self._timer.pulse.step
+
+    def offered_checkpoint(self) -> str | None:
+        checkpoint = ray.train.get_checkpoint()
+        return posixpath.basename(checkpoint.path) if checkpoint else None
+
+    def wants_pause(self) -> bool:
+        return _pause.is_set()
+
+    def report(self, commit: Commit) -> None:
+        # Ray writes a non-finite score as null, and then fails on it; a commit has a finite one or none.
+        score = {} if commit.eval_loss is None else {"eval_loss": float(commit.eval_loss)}
+        ray.train.report(
+            {"step": commit.step, **score},
+            checkpoint=reported_checkpoint(commit.name),
+            checkpoint_dir_name=commit.name,
+            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+        )
+
+    def reached(self, phase: Phase, step: int) -> None:
+        in_foreground = threading.get_ident() == self._training_thread
+        if self._gates:
+            self._pass_gates(self._gates, phase, step, in_foreground)
+        with self._lock:
+            _publish(
+                self._timer.begin(time.monotonic(), phase, step) if in_foreground else self._timer.beat()
+            )
+
+    def _pass_gates(self, folder: Path, phase: Phase, step: int, in_foreground: bool) -> None:
+        def keep_waiting() -> bool:
+            with self._lock:
+                if in_foreground:
+                    self._timer.end(time.monotonic())  # Time at a gate is no part of any phase.
+                _publish(self._timer.beat())
+            return not _pause.is_set()
+
+        for gate in (Gate(folder, phase, step), Gate(folder, phase)):
+            if gate.is_closed() and not _pause.is_set():
+                gate.wait(self.rank, os.getpid(), keep_waiting)
+
+
+def _publish(pulse: Pulse) -> None:
+    """This only stores the pulse. It travels with the answer to the next poll."""
+    ray.train.health.report(dataclasses.asdict(pulse), step=pulse.step)
+
+
+def _join_process_group() -> None:
+    device = ray.train.torch.get_device()
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes this for the device's number.
+    torch.distributed.init_process_group(
+        backend="nccl" if device.type == "cuda" else "gloo",
+        init_method=os.environ[RENDEZVOUS_VARIABLE],
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+
+
+def run_worker(assignment: Assignment) -> Outcome:
+    host = RayHost(assignment.gates)
+    try:
+        offer_stack(scratch_folder())
+        _publish(PhaseTimer().pulse)
+        assignment.shipment.unpack(scratch_folder())
+        _join_process_group()
+        # Imported here, so that the driver, which imports this module, does not pay for DeepSpeed.
+        from elastic.training.loop import train_worker
+
+        return train_worker(pickle.loads(assignment.job), assignment.writer, host)
+    except BaseException as error:
+        failure = describe_exception(error, host.rank, host.step)
+        print(failure.traceback, file=sys.stderr, flush=True)
+        raise WorkerError(failure) from None
