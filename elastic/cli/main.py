@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from elastic.cli import amend, checkpoints, export, init, metrics, report, status, stop, train
+from elastic.cli import amend, batch, check, checkpoints, drill, export, init, metrics, report, status, stop, train
 from elastic.errors import ElasticError
 
 _INTERRUPTED = 130
@@ -22,16 +22,19 @@ app = typer.Typer(
 )
 
 app.command(context_settings=init.PASS_FLAGS_THROUGH)(init.init)
+app.command()(check.check)
 app.command()(train.train)
 app.command()(status.status)
 app.command()(metrics.metrics)
 app.command()(checkpoints.checkpoints)
+app.command()(batch.batch)
 app.command()(report.report)
 app.command()(export.export)
 app.command("eval")(export.evaluate)
 app.command()(stop.stop)
 app.command()(amend.extend)
 app.command()(amend.rewind)
+app.command()(drill.drill)
 
 
 def _print_version(asked: bool) -> None:

@@ -31,6 +31,11 @@ class DataFile:
     modified: float | None = None
     """When an object was last written, if its store says."""
 
+    @property
+    def identity(self) -> str:
+        """The same by whatever path the file was reached."""
+        return self.location if "://" in self.location else os.path.realpath(self.location)
+
     def open(self) -> BinaryIO:
         if "://" in self.location:
             return io.BufferedReader(_RangedReader(self), _REQUEST_BYTES)
@@ -58,8 +63,7 @@ def find_files(patterns: Sequence[str], field: str) -> tuple[list[DataFile], lis
     notes: list[str] = []
     for pattern in patterns:
         for file in _expand(pattern, field, notes):
-            identity = file.location if "://" in file.location else os.path.realpath(file.location)
-            if files.setdefault(identity, file) is not file:
+            if files.setdefault(file.identity, file) is not file:
                 notes.append(f"{file.location}: listed more than once, and read once")
     return list(files.values()), notes
 

@@ -71,6 +71,7 @@ class Plan:
         self._starts = [0, *accumulate(used)]
         self.samples_per_epoch = self._starts[-1]
         exact = [Fraction(str(weight or 1)) for weight in weights or [1] * len(sizes)]
+        self._weights = exact
         self._shares_of_rest = [weight / sum(exact[source:]) for source, weight in enumerate(exact)]
 
     @classmethod
@@ -97,6 +98,14 @@ class Plan:
     def steps_for(self, epochs: float) -> int:
         # The decimal that the user wrote, so that 0.1 epochs of 30 steps is 3 steps and not 4.
         return math.ceil(Fraction(str(epochs)) * self.samples_per_epoch / self.global_batch)
+
+    def passes_in(self, steps: int) -> list[float]:
+        """How many times that many steps go through each set."""
+        seen = steps * self.global_batch
+        if self.mixing != "weight":
+            return [seen / self.samples_per_epoch] * len(self.sizes)
+        drawn = [seen * weight / sum(self._weights) for weight in self._weights]
+        return [float(count / size) for count, size in zip(drawn, self.sizes, strict=True)]
 
     def ends_epoch(self, step: int) -> bool:
         """Whether the step holds the last sample of an epoch."""

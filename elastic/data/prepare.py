@@ -52,9 +52,8 @@ def prepare_data(
     held = [_Found.of(one, "data.eval") for one in config.data.eval_sets]
     if held:
         scored = [preparer.prepare(found, split=False)["all"] for found in held]
-        return PreparedData(
-            train=[preparer.prepare(found, split=False)["all"] for found in train], eval=scored
-        )
+        trained = [preparer.prepare(found, split=False)["all"] for found in train]
+        return PreparedData(train=trained, eval=scored, overlap=_overlap(train, held))
     splits = [preparer.prepare(found, split=True) for found in train]
     return PreparedData(train=[parts["train"] for parts in splits], eval=[parts["eval"] for parts in splits])
 
@@ -74,6 +73,14 @@ class _Found:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+def _overlap(train: list[_Found], held: list[_Found]) -> list[str]:
+    trained = {file.identity for found in train for file in found.files}
+    both = [file.location for found in held for file in found.files if file.identity in trained]
+    return (
+        [f"{both[0]} is in both data.train and data.eval, so the eval loss is not held out"] if both else []
+    )
 
 
 @dataclass

@@ -62,6 +62,18 @@ class PreparedSet(BaseModel):
 class PreparedData(BaseModel):
     train: list[PreparedSet]
     eval: list[PreparedSet]
+    overlap: list[str] = []
+    """A remark on files that are both trained on and scored."""
+
+    def remarks(self) -> list[str]:
+        """All that the user should hear: rows that are not used, files that are not read, and overlap."""
+        found = []
+        for role, sets in (("train", self.train), ("eval", self.eval)):
+            for one in sets:
+                label = f"data.{role}" if one.name == role else f"data.{role} set {one.name}"
+                found += [f"{label}: {count:,} row(s) not used: {why}" for why, count in one.unusable.items()]
+                found += one.notes
+        return list(dict.fromkeys([*found, *self.overlap]))
 
     def at(self, storage: str) -> "PreparedData":
         """The same data, for a run whose whole storage folder has been moved or mounted elsewhere."""
@@ -69,6 +81,7 @@ class PreparedData(BaseModel):
         return PreparedData(
             train=[one.model_copy(update=moved) for one in self.train],
             eval=[one.model_copy(update=moved) for one in self.eval],
+            overlap=self.overlap,
         )
 
 

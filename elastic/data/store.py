@@ -50,6 +50,11 @@ class TokenStore:
     def token_count(self) -> int:
         return len(self.columns["tokens"])
 
+    @property
+    def size(self) -> int:
+        """Bytes on disk."""
+        return sum((self.path / f"{name}.arrow").stat().st_size for name in self.columns)
+
     def document(self, index: int) -> Document:
         """Tokens and boundaries are int64, and the mask is bool."""
         index = int(index)

@@ -1,0 +1,91 @@
+"""`elastic check`."""
+
+import sys
+from contextlib import closing, redirect_stdout
+from typing import TYPE_CHECKING
+
+from elastic.cli.arguments import AsJson, ConfigPath, Overrides
+from elastic.cli.batch import sample_lines
+from elastic.cli.output import print_json, printable
+from elastic.reports import units
+
+if TYPE_CHECKING:
+    from elastic.training.estimates import Memory
+    from elastic.training.preflight import DataSize, Preflight, SetSize
+
+_SAMPLE_CHARACTERS = 1200
+
+
+def check(config: ConfigPath, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check the config, the model and the data with no cluster, and show what the run will need.
+
+    The tokens are cached, so `train` does not make them again. Exits 2 on bad input.
+    """
+    from elastic.cli.terminal import Terminal
+    from elastic.config.load import load_config
+
+    loaded = load_config(config, overrides or ())
+    # A user's own task may print, and standard output is for the result.
+    with redirect_stdout(sys.stderr), closing(Terminal()) as terminal:
+        from elastic.training.preflight import preflight
+
+        found = preflight(loaded, terminal.preparing)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    else:
+        for label, text in _summary(found):
+            print(printable(f"{label:<8} {text}"))
+        print(f"\nthe first sample of step 1\n{sample_lines(found.sample, _SAMPLE_CHARACTERS)}", flush=True)
+    for warning in found.warnings:
+        print(printable(f"warning: {warning}"), file=sys.stderr)
+
+
+def _summary(found: "Preflight") -> list[tuple[str, str]]:
+    trains = (
+        ""
+        if found.trainable_parameters == found.parameters
+        else f", of which {found.trainable_parameters:,} train"
+    )
+    disk, epochs = found.disk, found.steps / found.steps_per_epoch
+    return [
+        ("run", f"{found.run} ({'exists, and matches this config' if found.exists else 'new'})"),
+        ("model", f"{found.parameters:,} parameters{trains}"),
+        *_data_lines("train", found.train),
+        *_data_lines("eval", found.eval),
+        (
+            "steps",
+            f"{found.steps:,} in all; {found.steps_per_epoch:,.1f} steps per epoch, so {epochs:,.2f} epochs",
+        ),
+        (
+            "workers",
+            f"up to {found.micro_batches}; the batch divides evenly among {', '.join(map(str, found.even_workers))}",
+        ),
+        *_memory_lines(found.memory),
+        ("disk", f"up to {units.size(disk.total)}"),
+        (
+            "",
+            f"{units.counted(disk.checkpoints, 'checkpoint')} of {units.size(disk.checkpoint_bytes)}, tokens {units.size(disk.token_bytes)}",
+        ),
+    ]
+
+
+def _data_lines(label: str, data: "DataSize") -> list[tuple[str, str]]:
+    def amounts(of: "DataSize | SetSize") -> str:
+        counts = {"document": of.documents, "token": of.tokens, "sample": of.samples}
+        return ", ".join(units.counted(count, noun) for noun, count in counts.items())
+
+    lines = [(label, amounts(data))]
+    for one in data.sets if len(data.sets) > 1 else ():
+        lines.append(
+            ("", f"{one.name}: {amounts(one)}" + (f", {one.epochs:,.2f} epochs" if one.epochs else ""))
+        )
+    return lines
+
+
+def _memory_lines(memory: "Memory") -> list[tuple[str, str]]:
+    parts = {"weights": memory.weights, "gradients": memory.gradients, "optimizer": memory.optimizer}
+    shown = [f"{name} {units.size(size)}" for name, size in parts.items()]
+    shown.append(f"activations {'unknown' if memory.activations is None else units.size(memory.activations)}")
+    shown.append(f"{'and on the host' if memory.on_gpu else 'saving'} {units.size(memory.host)}")
+    where = f"each {'GPU' if memory.on_gpu else 'CPU worker'}, at {units.counted(memory.workers, 'worker')}"
+    return [("memory", f"about {units.size(memory.total)} of tensors on {where}"), ("", ", ".join(shown))]
