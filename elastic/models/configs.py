@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -110,7 +111,8 @@ def _refuse_unknown_keys(
         # Some keys are declared nowhere, and only looked up by name.
         sources = [Path(inspect.getfile(cls)) for cls in config_class.__mro__ if cls is not object]
         sources += sources[0].parent.glob("model*.py")
-        if not any(f'"{key}"' in source.read_text("utf-8") for source in sources):
+        lookup = re.compile(rf'"{re.escape(key)}"|config\.{re.escape(key)}\b')
+        if not any(lookup.search(source.read_text("utf-8")) for source in sources):
             raise ConfigError(
                 f"model.config.{key}: {config_class.model_type} has no such key{_hint(key, known)}"
             )

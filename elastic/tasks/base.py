@@ -31,6 +31,8 @@ class Task(ABC):
 
     Options: ClassVar[type[Section]] = Section
     """The keys allowed beside `type` in the config's `task` section."""
+    supports_lora: ClassVar[bool] = False
+    """Whether the task acts on `model.lora`. If not, a config that has it is refused."""
 
     def __init__(
         self,
@@ -39,6 +41,10 @@ class Task(ABC):
         tokenizer: PreTrainedTokenizerBase,
         model_config: PreTrainedConfig | None,
     ) -> None:
+        if config.model.lora and not self.supports_lora:
+            raise ConfigError(
+                f"model.lora is for causal_lm and sft, not {config.task.type}; use model.freeze"
+            )
         self.config = config
         self.options = options
         self.tokenizer = tokenizer

@@ -1,6 +1,7 @@
 """Next-token prediction on packed text, for any causal model of `transformers`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,17 @@ from elastic.data.documents import Sample, Samples
 from elastic.data.packing import Blocks
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
+from elastic.models import lora
 from elastic.models.cross_entropy import IGNORED, next_token_loss
-from elastic.models.weights import empty_parameters
+from elastic.models.weights import empty_parameters, load_whole
 from elastic.tasks.base import Batch, Task
 
 _PROBE_TOKENS = 16
 
 
 class CausalLM(Task):
+    supports_lora = True
+
     def samples(self, store: TokenStore, *, training: bool) -> Samples:
         return Blocks(store, self.config.data.seq_len, keep_tail=not training)
 
@@ -32,6 +36,44 @@ class CausalLM(Task):
         return {"input_ids": sample["input_ids"][:_PROBE_TOKENS]} if len(sample) == 1 else sample
 
     def build_model(self) -> nn.Module:
+        base = self._build_base()
+        return lora.add_adapters(base, self.config.model) if self.config.model.lora else base
+
+    def pretrained_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
+        if not self.config.model.lora:
+            return super().pretrained_weights(model)
+        return lora.renamed_weights(model, super().pretrained_weights(self._build_base()))
+
+    def draw_weights(self, model: nn.Module, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+        if not self.config.model.lora:
+            return super().draw_weights(model, names)
+        return lora.drawn_with_adapters(model, self._build_base(), names, self.config.seed)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum())}
+
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return {"tokens": next_token_loss(model, **batch)}
+
+    def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:
+        """With LoRA: `adapter`, or `merged` into the base. A random base is nowhere else, so it is merged."""
+        source = self.config.model
+        if not source.lora:
+            super().export(model, folder, variant)
+        elif variant == "merged" or (variant is None and not source.name):
+            super().export(lora.merged(model), folder)
+        elif variant in (None, "adapter") and source.name:
+            lora.save_adapter(model, folder)
+        else:
+            choices = "adapter or merged" if source.name else "merged, since its base is random"
+            raise ConfigError(f"this run has no {variant} export; choose {choices}")
+
+    def load_export(self, folder: Path) -> nn.Module:
+        if lora.is_adapter(folder):
+            return lora.load_adapter(folder, self.config.model)
+        return load_whole(type(self._build_base()), folder)
+
+    def _build_base(self) -> nn.Module:
         if self.model_config is None:
             raise ConfigError("model.config needs a model_type, such as gpt2, llama or retnet")
         if self.config.data.seq_len < 2:
@@ -40,9 +82,3 @@ class CausalLM(Task):
             return AutoModelForCausalLM.from_config(
                 self.model_config, dtype=torch.float32, trust_remote_code=self.config.model.trust_remote_code
             )
-
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum())}
-
-    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"tokens": next_token_loss(model, **batch)}

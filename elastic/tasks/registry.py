@@ -10,6 +10,11 @@ from elastic.tasks.base import Task
 
 BUILT_IN = {
     "causal_lm": "elastic.tasks.causal_lm:CausalLM",
+    "sft": "elastic.tasks.sft:Sft",
+    "bert": "elastic.tasks.bert:Bert",
+    "t5": "elastic.tasks.t5:T5",
+    "condenser": "elastic.tasks.condenser:Condenser",
+    "cocondenser": "elastic.tasks.cocondenser:CoCondenser",
 }
 
 

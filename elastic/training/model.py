@@ -82,6 +82,15 @@ def initial_weights(task: Task, names: Collection[str] | None = None) -> Iterato
         yield InitialWeight(name, value, pretrained=False)
 
 
+def initial_model(task: Task) -> nn.Module:
+    """The whole model as training starts from it, in fp32 on this CPU."""
+    model = build_model(task)
+    allocate_parameters(model, torch.float32)
+    for name, value, _ in initial_weights(task):
+        model.get_parameter(name).detach().copy_(value)
+    return model
+
+
 def weight_checksum(value: Tensor) -> str:
     return checksum(as_bytes(value.float().reshape(-1)).data)
 

@@ -10,7 +10,7 @@ from elastic.tasks.base import Task
 from elastic.training.evaluation import Score, evaluate, finite
 from elastic.training.feed import EvalSet
 from elastic.training.job import Job
-from elastic.training.model import DTYPES, load_model
+from elastic.training.model import DTYPES, initial_model, load_model
 from elastic.training.passes import Runner
 
 
@@ -25,6 +25,12 @@ def rescore(run: Run, checkpoint: str | int = "best") -> dict[str, Any]:
         "recorded_eval_loss": chosen.eval_loss,
         "eval_losses": {name: finite(loss) for name, loss in score.by_set.items()},
     }
+
+
+def score_initial_weights(job: Job) -> Score:
+    """The eval loss before the first step."""
+    task = job.task()
+    return score_model(job, task, initial_model(task))
 
 
 def score_model(job: Job, task: Task, model: nn.Module) -> Score:

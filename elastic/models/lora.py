@@ -1,0 +1,152 @@
+"""LoRA through `peft`, on a model whose parameters are still empty.
+
+`peft` renames every parameter. Starting values are found under the plain names, on a second empty model, so
+the base is the same with adapters as without.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from elastic.config.model import ModelConfig
+from elastic.errors import ConfigError
+from elastic.models.weights import drawn_weights, empty_parameters
+from elastic.seeds import derive_seed
+
+_ADDED_BY_PEFT = re.compile(
+    r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.default)\."
+)
+_ADAPTER = re.compile(r"\.(lora_(?:embedding_)?[AB])\.default")
+
+
+def add_adapters(base: Any, config: ModelConfig) -> nn.Module:
+    """Wrap a causal model, and freeze all but its adapters and `modules_to_save`."""
+    import peft  # It takes a second or two, which other runs should not pay.
+
+    lora = config.lora
+    assert lora is not None
+    targets = lora.target_modules if isinstance(lora.target_modules, list) else []
+    _refuse_unmatched(base, "target_modules", targets)
+    _refuse_unmatched(base, "modules_to_save", lora.modules_to_save)
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules,
+        modules_to_save=list(lora.modules_to_save) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+        ensure_weight_tying=_saves_a_tied_embedding(base, lora.modules_to_save),
+    )
+    try:
+        with empty_parameters():
+            model = peft.get_peft_model(base, settings, revision=config.revision)
+    except (ValueError, TypeError, re.error) as error:
+        raise ConfigError(f"model.lora: {' '.join(str(error).split())[:400]}") from error
+    folder = Path(config.name or "").expanduser()
+    # An export may be loaded from any directory, so it names a local base by its full path.
+    settings.base_model_name_or_path = (
+        str(folder.resolve()) if config.name and folder.is_dir() else config.name
+    )
+    return model
+
+
+def plain_name(name: str) -> str:
+    """What a parameter of the base is called without adapters."""
+    return _ADDED_BY_PEFT.sub("", name)
+
+
+def renamed_weights(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The base's weights, by their names in the adapted model."""
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    return {name: plain[plain_name(name)] for name in names if plain_name(name) in plain}
+
+
+def drawn_with_adapters(
+    model: nn.Module, base: nn.Module, names: set[str], seed: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Random values for the named parameters. Each adapter starts as no change: one factor is zero."""
+    first_name = {id(parameter): name for name, parameter in base.named_parameters()}
+    copies: dict[str, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if name not in names:
+            continue
+        if not (adapter := _ADAPTER.search(name)):
+            copies[first_name[id(base.get_parameter(plain_name(name)))]].append(name)
+            continue
+        value = torch.zeros(parameter.shape)
+        generator = torch.Generator().manual_seed(derive_seed(seed, "weights", name))
+        if adapter[1] == "lora_A":
+            nn.init.kaiming_uniform_(value, a=math.sqrt(5), generator=generator)
+        elif adapter[1] == "lora_embedding_B":
+            nn.init.normal_(value, generator=generator)
+        yield name, value
+    for plain, value in drawn_weights(base, set(copies), seed):
+        for name in copies[plain]:
+            yield name, value
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    # By default peft would ask the Hub whether the vocabulary has grown. Here it never does.
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def load_adapter(folder: Path, config: ModelConfig) -> nn.Module:
+    """The adapter, on the base that it names."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(folder)
+    base = AutoModelForCausalLM.from_pretrained(
+        settings.base_model_name_or_path,
+        revision=settings.revision,
+        dtype=torch.float32,
+        trust_remote_code=config.trust_remote_code,
+        **config.config,
+    )
+    return peft.PeftModel.from_pretrained(base, folder)
+
+
+def merged(model: Any) -> Any:
+    """The plain model with the adapters added into its weights. It uses `model` up."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    if (embedding, head) != ends and head.weight is embedding.weight:
+        # An adapter on one end of a tie would, once merged, change the other end too.
+        head.weight = nn.Parameter(embedding.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+    return model.merge_and_unload(safe_merge=True)
+
+
+def _matches(name: str, wanted: str) -> bool:
+    return name == wanted or name.endswith(f".{wanted}")
+
+
+def _refuse_unmatched(base: nn.Module, field: str, wanted: list[str]) -> None:
+    """`peft` is content when any one name matches, so a typo would silently train less."""
+    names = [name for name, module in base.named_modules() if next(module.parameters(), None) is not None]
+    for one in wanted:
+        if not any(_matches(name, one) for name in names):
+            known = sorted({name.rpartition(".")[2] for name in names if name and not name[-1].isdigit()})
+            raise ConfigError(f"model.lora.{field}: the model has no module {one}; it has {', '.join(known)}")
+
+
+def _saves_a_tied_embedding(base: Any, saved: list[str]) -> bool:
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    if None in ends or ends[0].weight is not ends[1].weight:
+        return False
+    return any(
+        _matches(name, one) for name, module in base.named_modules() if module in ends for one in saved
+    )

@@ -1,0 +1,41 @@
+"""Micro-batches of samples that differ in length, and losses that leave their padding out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from elastic.data.documents import Sample
+from elastic.models.cross_entropy import IGNORED
+from elastic.tasks.base import Batch
+
+
+def pad_batch(samples: Sequence[Sample], pad_id: int | None) -> Batch:
+    """Pad each field on the right to its longest, and mark the real `input_ids` in `attention_mask`.
+
+    Padding is known by position alone, so `pad_id` may also be a token that is learned.
+    """
+    filler = {"input_ids": pad_id or 0, "labels": IGNORED}
+    marked = [{**one, "attention_mask": np.ones_like(one["input_ids"])} for one in samples]
+    return {name: _stack([one[name] for one in marked], filler.get(name, 0)) for name in marked[0]}
+
+
+def _stack(values: Sequence[np.ndarray], filler: int) -> torch.Tensor:
+    if values[0].ndim == 0:
+        return torch.from_numpy(np.stack(values))
+    stacked = np.full((len(values), max(map(len, values))), filler, values[0].dtype)
+    for row, value in zip(stacked, values, strict=True):
+        row[: len(value)] = value
+    return torch.from_numpy(stacked)
+
+
+def count_labels(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
+
+
+def summed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """In fp32, over all but padding."""
+    return functional.cross_entropy(
+        logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum"
+    )

@@ -1,0 +1,158 @@
+"""Supervised fine-tuning: prompts or chats, with the loss on the answers alone."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from torch import nn
+
+from elastic.config.section import Section
+from elastic.data.documents import Encoder, Sample, Samples
+from elastic.data.store import TokenStore
+from elastic.errors import ConfigError
+from elastic.models.cross_entropy import IGNORED
+from elastic.tasks.base import Batch
+from elastic.tasks.causal_lm import CausalLM
+from elastic.tasks.conversations import ConversationEncoder
+from elastic.tasks.padding import pad_batch
+
+PACKABLE = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "starcoder2",
+)
+"""Models that a test shows to keep rows apart when `position_ids` restart. Others may silently mix them."""
+_PROBE_LABELS = 16
+
+
+class SftOptions(Section):
+    packing: bool = False
+    """Fill each sample with several rows, none of which attends to another."""
+    chat_template: str | None = None
+    """A Jinja template to use, and export, in place of the tokenizer's own."""
+
+
+class Answers:
+    """One row a sample, or with `packs` several."""
+
+    def __init__(self, store: TokenStore, packs: Sequence[Sequence[int]] | None) -> None:
+        self.store = store
+        self.packs = packs
+
+    def __len__(self) -> int:
+        return len(self.store if self.packs is None else self.packs)
+
+    def documents(self, index: int) -> Sequence[int]:
+        return [index] if self.packs is None else self.packs[index]
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        rows: list[Any] = [self.store.document(number) for number in self.documents(index)]
+        sample = {
+            "input_ids": np.concatenate([row.tokens for row in rows]),
+            "labels": np.concatenate([np.where(row.loss_mask, row.tokens, IGNORED) for row in rows]),
+        }
+        if self.packs is not None:
+            sample["position_ids"] = np.concatenate([np.arange(len(row.tokens)) for row in rows])
+        return sample
+
+
+def pack_rows(lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """Best fit, longest row first. No row is split."""
+    packs: list[list[int]] = []
+    by_room: dict[int, list[list[int]]] = defaultdict(list)
+    rooms: list[int] = []
+    order = np.argsort(-lengths, kind="stable")
+    for row, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect_left(rooms, length)
+        if place == len(rooms):
+            room, pack = capacity, []
+            packs.append(pack)
+        else:
+            room = rooms[place]
+            pack = by_room[room].pop()
+            if not by_room[room]:
+                del rooms[place]
+        pack.append(row)
+        if not by_room[room - length]:
+            insort(rooms, room - length)
+        by_room[room - length].append(pack)
+    return packs
+
+
+class Sft(CausalLM):
+    Options = SftOptions
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.options.chat_template is not None:
+            self.tokenizer.chat_template = self.options.chat_template
+
+    def encoder(self) -> Encoder:
+        if not self.tokenizer.is_fast or self.tokenizer.eos_token_id is None:
+            raise ConfigError(
+                "sft needs a tokenizer with an end-of-text token and a tokenizer.json; set model.tokenizer"
+            )
+        if self.options.chat_template is not None:
+            self._check_template()
+        return ConversationEncoder(self.tokenizer, self.config.data.seq_len)
+
+    def samples(self, store: TokenStore, *, training: bool) -> Samples:
+        packs = pack_rows(store.lengths(), self.config.data.seq_len) if self.options.packing else None
+        return Answers(store, packs)
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        batch = pad_batch(samples, self.tokenizer.pad_token_id)
+        # No causal model looks right, to the padding; and given a mask, none would look for packed rows.
+        del batch["attention_mask"]
+        return batch
+
+    def shorten(self, sample: Sample) -> Sample:
+        stop = np.flatnonzero(sample["labels"] != IGNORED)[:_PROBE_LABELS][-1] + 1
+        return {name: values[:stop] for name, values in sample.items()}
+
+    def build_model(self) -> nn.Module:
+        model = super().build_model()
+        if self.options.packing:
+            self._check_packing()
+        return model
+
+    def _check_packing(self) -> None:
+        if self.model_config.model_type not in PACKABLE:
+            raise ConfigError(
+                f"task.packing: a {self.model_config.model_type} model is not known to keep rows apart; "
+                f"turn packing off, or use one of {', '.join(PACKABLE)}"
+            )
+        attention = self.config.model.config.get("attn_implementation") or ""
+        if "flash" in attention and self.config.train.micro_batch > 1:
+            raise ConfigError(
+                f"task.packing: {attention} keeps packed rows apart only with train.micro_batch: 1; "
+                "set that, and raise data.seq_len instead"
+            )
+
+    def _check_template(self) -> None:
+        chat = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": "an answer"}]
+        try:
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ConfigError(f"task.chat_template: {error}") from error
+        if "an answer" not in text:
+            raise ConfigError(
+                "task.chat_template leaves the answer out; give the template's text, not its name"
+            )

@@ -1,0 +1,65 @@
+import pytest
+
+from elastic.testing import TaskConformance
+from tests.support.recipes import recipe_config, save_base_model
+from tests.support.runs import tiny_config
+
+STEPS = {"steps": 8}
+OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+
+
+def _pretrained(folder, **model):
+    return {"name": save_base_model(folder / "base"), **model}
+
+
+CONFIGS = {
+    "causal_lm": lambda folder: tiny_config(folder, train=STEPS),
+    **{
+        recipe: lambda folder, recipe=recipe: recipe_config(folder, recipe, train=STEPS)
+        for recipe in ("retnet", "bert", "t5", "condenser", "cocondenser", "example")
+    },
+    "sft_packed_frozen_offloaded": lambda folder: recipe_config(
+        folder,
+        "sft",
+        train=STEPS,
+        task={"packing": True},
+        model=_pretrained(folder, freeze=["model.embed_tokens", "*.mlp"]),
+        deepspeed=OFFLOAD,
+    ),
+    "sft_lora": lambda folder: recipe_config(
+        folder, "sft", train=STEPS, model=_pretrained(folder, lora={"r": 3, "dropout": 0.1})
+    ),
+}
+FURTHER_CONFIGS = {
+    "t5_adafactor": lambda folder: recipe_config(
+        folder, "t5", stage=0, train=STEPS, optimizer={"type": "adafactor", "eps": 1e-8, "weight_decay": 0}
+    ),
+    "retnet_classic": lambda folder: recipe_config(
+        folder, "retnet", train=STEPS, model={"config": {"architecture": "classic"}}
+    ),
+    "cocondenser_recomputed": lambda folder: recipe_config(
+        folder, "cocondenser", train=STEPS | {"activation_checkpointing": True}
+    ),
+    "causal_lm_lora_random_base": lambda folder: tiny_config(folder, train=STEPS, model={"lora": {"r": 2}}),
+    "lora_recomputed_with_saved_head": lambda folder: recipe_config(
+        folder,
+        "sft",
+        train=STEPS | {"activation_checkpointing": True},
+        model=_pretrained(folder, lora={"r": 3, "dropout": 0.1, "modules_to_save": ["lm_head"]}),
+    ),
+}
+
+
+class TestEveryTask(TaskConformance):
+    @pytest.fixture(scope="class", params=CONFIGS)
+    def config(self, request, tmp_path_factory):
+        return CONFIGS[request.param](tmp_path_factory.mktemp(request.param))
+
+
+@pytest.mark.long
+class TestEveryTaskWithExactModeInBf16(TaskConformance):
+    exact_precision = "bf16"
+
+    @pytest.fixture(scope="class", params=CONFIGS | FURTHER_CONFIGS)
+    def config(self, request, tmp_path_factory):
+        return (CONFIGS | FURTHER_CONFIGS)[request.param](tmp_path_factory.mktemp(request.param))
