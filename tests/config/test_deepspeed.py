@@ -4,7 +4,9 @@ import pytest
 
 from elastic.config.deepspeed_schema import Fp16, Zero
 from elastic.errors import ConfigError
+from elastic.training.local import train_locally
 from tests.support.configs import minimal_config
+from tests.support.runs import column, run_of, tiny_config
 
 AUTO = "configs/deepspeed/zero2-auto.json"
 
@@ -147,3 +149,29 @@ def test_deepspeed_knows_every_key_that_is_passed_on_to_it():
 
     for ours, theirs in [(Zero, DeepSpeedZeroConfig), (Fp16, DeepSpeedFP16Config)]:
         assert set(ours.model_fields) <= {field.alias or name for name, field in theirs.model_fields.items()}
+
+
+def test_a_deepspeed_file_of_autos_trains_retnet_for_a_length_in_epochs(tmp_path):
+    import torch
+    from deepspeed.runtime.lr_schedules import WarmupDecayLR
+
+    config = tiny_config(tmp_path) | {
+        "model": {
+            "config": {
+                "model_type": "retnet",
+                "hidden_size": 16,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+            }
+        },
+        "train": {"epochs": 2, "global_batch": 84, "micro_batch": 12},
+        "schedule": {"warmup": 4},
+        "deepspeed": AUTO,
+    }
+    steps = train_locally(config, workers=2).step
+    record = run_of(config).record()
+    assert steps - 1 < 2 * record.steps_per_epoch <= steps
+    theirs = WarmupDecayLR(torch.optim.SGD([torch.zeros(1)]), steps, 0, config["optimizer"]["lr"], 4)
+    expected = [theirs.step(index) or theirs.get_last_lr()[0] for index in range(steps)]
+    assert column(config, "lr") == pytest.approx(expected, rel=1e-12)
+    assert column(config, "loss")[-1] < column(config, "loss")[0]
