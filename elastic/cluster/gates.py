@@ -3,39 +3,61 @@
 The drill, the tests and the benchmarks use them. A gate is a file in a folder that all workers can see.
 """
 
+import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 GATES_VARIABLE = "ELASTIC_GATES"
 """The folder of gates, in the driver's environment. Without it, workers never look for one."""
 
-_CHECK_SECONDS = 0.02
+_CHECK_SECONDS = 0.05
+
+
+class Arrival(NamedTuple):
+    attempt: int
+    step: int
+    rank: int
+    workers: int
+    pid: int
+    node_id: str
+    time: float
 
 
 class Gate:
-    def __init__(self, folder: Path, phase: str, step: int | None = None) -> None:
-        """With no step, the gate stands at every passage through the phase."""
-        self._path = folder / f"{phase}@{'any' if step is None else step}"
-        self._arrivals = folder / f"{self._path.name}.reached"
+    """Stands at the beginning of one phase of the loop."""
 
-    def close(self) -> None:
-        self._arrivals.unlink(missing_ok=True)
-        self._path.touch()
+    def __init__(self, folder: Path, phase: str) -> None:
+        self._path = folder / phase
+        self._arrivals = folder / f"{phase}.arrivals"
+
+    def close(self, from_step: int = 0, after_attempt: int = 0) -> None:
+        """Hold later attempts at this step or beyond, and let all else through."""
+        draft = self._path.with_name(f"{self._path.name}.draft")
+        draft.write_text(json.dumps([from_step, after_attempt]))
+        os.replace(draft, self._path)
 
     def open(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def is_closed(self) -> bool:
-        return self._path.exists()
+    def holds(self, attempt: int, step: int) -> bool:
+        try:
+            from_step, after_attempt = json.loads(self._path.read_text())
+        except FileNotFoundError:
+            return False
+        return bool(step >= from_step and attempt > after_attempt)
 
-    def arrivals(self) -> dict[int, int]:
-        """The pid of each rank that has come to the gate since it closed."""
-        lines = self._arrivals.read_text().splitlines() if self._arrivals.exists() else []
-        return {int(rank): int(pid) for rank, pid in map(str.split, lines)}
+    def held(self) -> list[Arrival]:
+        """By rank, once all of an attempt's workers are here; until then, none."""
+        lines = self._arrivals.read_text().split("\n")[:-1] if self._arrivals.exists() else []
+        arrivals = sorted(Arrival(*json.loads(line)) for line in lines)
+        last = [one for one in arrivals if one[:2] == arrivals[-1][:2]]
+        return last if last and len(last) == last[0].workers and self.holds(*last[0][:2]) else []
 
-    def wait(self, rank: int, pid: int, keep_waiting: Callable[[], bool]) -> None:
+    def wait(self, arrival: Arrival, keep_waiting: Callable[[], bool]) -> None:
         with self._arrivals.open("a") as arrivals:
-            arrivals.write(f"{rank} {pid}\n")
-        while self.is_closed() and keep_waiting():
+            arrivals.write(json.dumps(arrival) + "\n")
+        while self.holds(arrival.attempt, arrival.step) and keep_waiting():
             time.sleep(_CHECK_SECONDS)

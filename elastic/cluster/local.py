@@ -36,7 +36,8 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
-_FRUGAL = {
+_TUNING = {
+    "RAY_worker_niceness": "0",  # Ray would put training behind every other program on the machine.
     # No worker is started that the run would not use, and nothing gathers metrics that nobody reads.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -116,7 +117,7 @@ class LocalCluster:
         self._pool: HeldPool | None = None
         short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER - len("/elastic-12345678")
         self._folder = tempfile.mkdtemp(prefix="elastic-", dir=None if short else "/tmp")
-        self.environment = {**_PRIVATE, **_FRUGAL, **_token(), LOCAL_VARIABLE: self._folder, **(env or {})}
+        self.environment = {**_PRIVATE, **_TUNING, **_token(), LOCAL_VARIABLE: self._folder, **(env or {})}
         """What a driver must add to its environment to use this cluster."""
         port = _free_port() if dashboard else None
         self.dashboard_url = f"http://127.0.0.1:{port}" if dashboard else None

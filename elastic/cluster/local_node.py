@@ -8,6 +8,7 @@ import select
 import shutil
 import signal
 import sys
+import traceback
 
 import psutil
 
@@ -38,16 +39,22 @@ def main() -> None:
     if sys.platform == "linux":
         # Orphans come to us rather than to init, so none can slip away.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+
+    def end(*_: object) -> None:
+        _kill_descendants()
+        if options["address"] is None:
+            shutil.rmtree(options["folder"], ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, end)
     try:
         with open(answer, "w") as pipe:
             json.dump(start_node(**options), pipe)
         _await_release(owner)
+    except Exception:
+        traceback.print_exc()
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _kill_descendants()
-        if options["address"] is None:
-            shutil.rmtree(options["folder"], ignore_errors=True)
+        end()
 
 
 if __name__ == "__main__":

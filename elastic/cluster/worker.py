@@ -20,7 +20,7 @@ import torch.distributed
 from elastic.cluster.adapter.core import scratch_folder
 from elastic.cluster.adapter.train import RENDEZVOUS_VARIABLE, reported_checkpoint
 from elastic.cluster.failures import WorkerError, describe_exception
-from elastic.cluster.gates import Gate
+from elastic.cluster.gates import Arrival, Gate
 from elastic.cluster.policy.hangs import PhaseTimer, Pulse
 from elastic.cluster.shipping import Shipment
 from elastic.cluster.stacks import offer_stack
@@ -48,7 +48,8 @@ def request_pause() -> None:
 
 
 class RayHost:
-    def __init__(self, gates: str | None) -> None:
+    def __init__(self, attempt: int, gates: str | None) -> None:
+        self._attempt = attempt
         self.rank: int = ray.train.get_context().get_world_rank()
         self.node_id: str = ray.get_runtime_context().get_node_id()
         self._gates = Path(gates) if gates else None
@@ -80,13 +81,13 @@ class RayHost:
     def reached(self, phase: Phase, step: int) -> None:
         in_foreground = threading.get_ident() == self._training_thread
         if self._gates:
-            self._pass_gates(self._gates, phase, step, in_foreground)
+            self._pass_gate(self._gates, phase, step, in_foreground)
         with self._lock:
             _publish(
                 self._timer.begin(time.monotonic(), phase, step) if in_foreground else self._timer.beat()
             )
 
-    def _pass_gates(self, folder: Path, phase: Phase, step: int, in_foreground: bool) -> None:
+    def _pass_gate(self, folder: Path, phase: Phase, step: int, in_foreground: bool) -> None:
         def keep_waiting() -> bool:
             with self._lock:
                 if in_foreground:
@@ -94,9 +95,13 @@ class RayHost:
                 _publish(self._timer.beat())
             return not _pause.is_set()
 
-        for gate in (Gate(folder, phase, step), Gate(folder, phase)):
-            if gate.is_closed() and not _pause.is_set():
-                gate.wait(self.rank, os.getpid(), keep_waiting)
+        gate = Gate(folder, phase)
+        if gate.holds(self._attempt, step) and not _pause.is_set():
+            workers = ray.train.get_context().get_world_size()
+            gate.wait(
+                Arrival(self._attempt, step, self.rank, workers, os.getpid(), self.node_id, time.time()),
+                keep_waiting,
+            )
 
 
 def _publish(pulse: Pulse) -> None:
@@ -118,7 +123,7 @@ def _join_process_group() -> None:
 
 
 def run_worker(assignment: Assignment) -> Outcome:
-    host = RayHost(assignment.gates)
+    host = RayHost(assignment.writer.attempt, assignment.gates)
     try:
         offer_stack(scratch_folder())
         _publish(PhaseTimer().pulse)

@@ -99,7 +99,8 @@ def _run_forked(pool: str, arguments: list[str]) -> int | None:
         # Held open across the exec, so that later launchers hear the refusal without waiting for imports.
         os.set_inheritable(connection.detach(), True)
         return None
-    signal.signal(signal.SIGTERM, lambda number, _: os.kill(pid, number))
+    for forwarded in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(forwarded, lambda number, _: os.kill(pid, number))
     status = _receive_number(connection, parent)
     if status is None:
         with contextlib.suppress(ProcessLookupError):

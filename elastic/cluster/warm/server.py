@@ -147,6 +147,7 @@ class _Server:
 def _become(request: Request, set_by_imports: dict[str, str]) -> None:
     """Turn this fork into what `python ARGUMENTS` would have been."""
     os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The shell that started the server ignored it.
     for number, stream in enumerate(request.streams):
         os.dup2(stream, number)
         os.close(stream)

@@ -1,0 +1,258 @@
+"""A local cluster of separate raylets, a real driver on it, and the means to hurt either."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import psutil
+
+import elastic
+from elastic.checkpoint.catalog import Catalog
+from elastic.checkpoint.shard import shard_file
+from elastic.cluster.drill.schedule import TAKE_A_NODE, Fault
+from elastic.cluster.gates import GATES_VARIABLE, Arrival, Gate
+from elastic.cluster.local import LocalCluster, LocalNode
+from elastic.cluster.policy.sizes import largest_size, passes
+from elastic.cluster.warm import launcher
+from elastic.cluster.warm.pool import POOL_VARIABLE
+from elastic.config.schema import RunConfig
+from elastic.errors import TrainingFailedError
+from elastic.runs.events import AttemptBegan, Restored
+from elastic.runs.metrics import read_metrics
+from elastic.runs.progress import read_waiting
+from elastic.runs.run import Run
+
+T = TypeVar("T")
+
+
+class DriverEndedError(TrainingFailedError):
+    """The driver exited while more was expected of it."""
+
+
+class Driver:
+    """`elastic train` as a process, with gates for its workers. It can be started again."""
+
+    def __init__(self, config: RunConfig, folder: Path, environment: Mapping[str, str]) -> None:
+        self.config = config
+        self.run = Run(config.run_location)
+        self._folder = folder / f"{config.name}.driver"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._environment = {**os.environ, **environment, GATES_VARIABLE: str(self._folder)}
+        self.config_path = self._folder / "config.json"
+        self.config_path.write_text(config.model_dump_json())
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def gate(self, phase: str = "step") -> Gate:
+        return Gate(self._folder, phase)
+
+    def start(self, *overrides: str, warm: bool = False) -> Self:
+        """With `warm`, the driver too is forked from the cluster's fork server, which saves its imports."""
+        command = [sys.executable, "-m", "elastic"]
+        if warm and (pool := self._environment.get(POOL_VARIABLE)):
+            main = Path(elastic.__file__).with_name("__main__.py")
+            command = [sys.executable, launcher.__file__, pool, str(main)]
+        with (self._folder / "output.txt").open("a") as output:
+            self.process = subprocess.Popen(
+                [*command, "train", str(self.config_path), *overrides],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        return self
+
+    def output(self) -> str:
+        return (self._folder / "output.txt").read_text()
+
+    def wait(self) -> int:
+        assert self.process
+        return self.process.wait()
+
+    def signal(self, number: signal.Signals) -> None:
+        assert self.process
+        self.process.send_signal(number)
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def until(self, condition: Callable[[], T | None]) -> T:
+        """Wait for a true value, for as long as the driver lives."""
+        assert self.process
+        while not (value := condition()):
+            if (status := self.process.poll()) is not None:
+                raise DriverEndedError(f"the driver exited with status {status}:\n{self.last_words()}")
+            time.sleep(0.05)
+        return value
+
+    def last_words(self) -> str:
+        before, mark, error = self.output().rpartition("error: ")
+        return (error if mark and before[-1:] in ("", "\n") else self.output()[-3000:]).strip()
+
+
+@dataclass(frozen=True)
+class Recovery:
+    fault: Fault
+    workers_before: int
+    workers_after: int
+    reasons: list[str]
+    """Those of the attempts that it took."""
+    steps_lost: int
+    seconds_lost: float
+    """From the fault until the workers were back at its step."""
+
+
+class Stage:
+    """Each node has room for one worker. The head has none."""
+
+    def __init__(
+        self,
+        folder: Path,
+        nodes: int,
+        *,
+        worker: Mapping[str, float] | None = None,
+        gpus: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._folder = folder
+        self._free_gpus = list(gpus)
+        self._gpu_of: dict[LocalNode, str] = {}
+        self._drivers: list[Driver] = []
+        self.nodes: list[LocalNode] = []
+        self.cluster = LocalCluster(worker=worker, env=env)
+        try:
+            for _ in range(nodes):
+                self.add_node()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for driver in self._drivers:
+            driver.kill()
+        self.cluster.close()
+
+    def driver(self, config: RunConfig) -> Driver:
+        self._drivers.append(Driver(config, self._folder, self.cluster.environment))
+        return self._drivers[-1]
+
+    def add_node(self) -> LocalNode:
+        gpu = self._free_gpus.pop() if self._free_gpus else None
+        node = self.cluster.add_node(env={} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+        if gpu is not None:
+            self._gpu_of[node] = gpu
+        self.nodes.append(node)
+        return node
+
+    def remove_node(self, node: LocalNode) -> None:
+        node.kill()
+        self.nodes.remove(node)
+        if node in self._gpu_of:
+            self._free_gpus.append(self._gpu_of.pop(node))
+
+    def hold(self, driver: Driver, step: int, after_attempt: int = 0) -> list[Arrival]:
+        """Let the run come to the step, and to the size that it will stay at."""
+        driver.gate().close(step, after_attempt)
+        work = driver.config.train.micro_batches
+        best = passes(min(len(self.nodes), largest_size(driver.config.cluster, work)), work)
+        return driver.until(
+            lambda: ((held := driver.gate().held()) and passes(len(held), work) <= best and held) or None
+        )
+
+    def strike(self, driver: Driver, fault: Fault) -> Recovery:
+        """Returns once the run has recovered, with its workers held where the fault found them."""
+        before = self.hold(driver, fault.step)
+        victim = before[fault.rank % len(before)]
+        node = self.cluster.node(victim.node_id)
+        if fault.kind == "corrupt":
+            _corrupt_newest(driver, victim.step)
+        began = time.time()
+        self._inflict(driver, fault, before, victim)
+        if fault.kind in TAKE_A_NODE:
+            if node in self.nodes:
+                # It stays as it is until the run has left it, so that the run cannot be told any other way.
+                driver.until(
+                    lambda: driver.run.history().last_attempt > victim.attempt or self._waits(driver)
+                )
+                self.remove_node(node)
+            if len(self.nodes) < driver.config.cluster.min_workers:
+                self.add_node()
+        # A node that would make no step faster is kept as a spare.
+        restarts = fault.kind != "add_node"
+        after = self.hold(driver, victim.step, victim.attempt if restarts else 0)
+        return _account(driver.run, fault, before, after, began)
+
+    def _inflict(self, driver: Driver, fault: Fault, held: list[Arrival], victim: Arrival) -> None:
+        node = self.cluster.node(victim.node_id)
+        match fault.kind:
+            case "kill_worker" | "corrupt":
+                psutil.Process(victim.pid).kill()
+            case "kill_node":
+                self.remove_node(node)
+            case "kill_two":
+                psutil.Process(held[(victim.rank + 1) % len(held)].pid).kill()
+                self.remove_node(node)
+            case "kill_in_recovery":
+                driver.gate("restore").close(after_attempt=victim.attempt)
+                psutil.Process(victim.pid).kill()
+                psutil.Process(driver.until(driver.gate("restore").held)[-1].pid).kill()
+                driver.gate("restore").open()
+            case "freeze":
+                psutil.Process(victim.pid).suspend()
+                driver.gate().close(victim.step, victim.attempt)
+            case "partition":
+                node.freeze()
+                driver.gate().close(victim.step, victim.attempt)
+            case "drain":
+                self.cluster.drain(node)
+            case "add_node":
+                self.add_node()
+            case "kill_driver":
+                driver.kill()
+                _await_end(held)
+                driver.start()
+            case "stop":
+                driver.signal(signal.SIGTERM)
+                driver.wait()
+                driver.start(warm=True)
+
+    @staticmethod
+    def _waits(driver: Driver) -> bool:
+        return "waiting for workers" in (read_waiting(driver.run) or "")
+
+
+def _await_end(workers: Sequence[Arrival]) -> None:
+    """Ray ends them with their driver. Until it has, a new driver would find no room."""
+    while any(psutil.pid_exists(one.pid) for one in workers):
+        time.sleep(0.05)
+
+
+def _corrupt_newest(driver: Driver, step: int) -> None:
+    """Flip one bit in the middle of a shard, once the save that may be in flight has landed."""
+    every, catalog = driver.config.checkpoint.every, Catalog(driver.run)
+    due = (step - 1) // every * every if isinstance(every, int) else 0
+    newest = driver.until(lambda: next((one for one in catalog.kept()[:0:-1] if one.step >= due), None))
+    shard = bytearray(newest.folder.read(shard_file(0)))
+    shard[len(shard) // 2] ^= 1
+    newest.folder.write(shard_file(0), bytes(shard))
+
+
+def _account(run: Run, fault: Fault, before: list[Arrival], after: list[Arrival], began: float) -> Recovery:
+    old, events = before[0], run.history().events
+    reasons = [
+        str(one.reason) for one in events if isinstance(one, AttemptBegan) and one.attempt > old.attempt
+    ]
+    starts = [one.step for one in events if isinstance(one, Restored) and one.attempt > old.attempt]
+    steps_lost = max(0, old.step - 1 - min(starts, default=old.step))
+    if fault.kind in ("drain", "add_node", "stop"):
+        # Without a gate, training would have gone on until the workers were asked to save.
+        began = next((row["time"] for row in read_metrics(run) if row["step"] == old.step), began)
+    seconds = max(one.time for one in after) - began if reasons else 0.0
+    return Recovery(fault, len(before), len(after), reasons, steps_lost, max(0.0, seconds))
