@@ -41,31 +41,22 @@ def check(config: ConfigPath, overrides: Overrides = None, as_json: AsJson = Fal
 
 
 def _summary(found: "Preflight") -> list[tuple[str, str]]:
-    trains = (
-        ""
-        if found.trainable_parameters == found.parameters
-        else f", of which {found.trainable_parameters:,} train"
+    some_frozen = found.trainable_parameters < found.parameters
+    trains = f", of which {found.trainable_parameters:,} train" if some_frozen else ""
+    epochs = (
+        f"{found.steps_per_epoch:,.1f} steps per epoch, so {found.steps / found.steps_per_epoch:,.2f} epochs"
     )
-    disk, epochs = found.disk, found.steps / found.steps_per_epoch
+    even, disk = ", ".join(map(str, found.even_workers)), found.disk
+    kept = f"{units.counted(disk.checkpoints, 'checkpoint')} of {units.size(disk.checkpoint_bytes)}"
     return [
         ("run", f"{found.run} ({'exists, and matches this config' if found.exists else 'new'})"),
         ("model", f"{found.parameters:,} parameters{trains}"),
         *_data_lines("train", found.train),
         *_data_lines("eval", found.eval),
-        (
-            "steps",
-            f"{found.steps:,} in all; {found.steps_per_epoch:,.1f} steps per epoch, so {epochs:,.2f} epochs",
-        ),
-        (
-            "workers",
-            f"up to {found.micro_batches}; the batch divides evenly among {', '.join(map(str, found.even_workers))}",
-        ),
+        ("steps", f"{found.steps:,} in all; {epochs}"),
+        ("workers", f"up to {found.micro_batches}; the batch divides evenly among {even}"),
         *_memory_lines(found.memory),
-        ("disk", f"up to {units.size(disk.total)}"),
-        (
-            "",
-            f"{units.counted(disk.checkpoints, 'checkpoint')} of {units.size(disk.checkpoint_bytes)}, tokens {units.size(disk.token_bytes)}",
-        ),
+        ("disk", f"up to {units.size(disk.total)}: {kept}, and {units.size(disk.token_bytes)} of tokens"),
     ]
 
 

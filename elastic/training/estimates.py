@@ -57,7 +57,7 @@ class Memory(BaseModel):
     activations: int | None
     """None if the model's shapes depend on its weights' values."""
     host: int
-    """What is in the machine's own memory in any case: the copy that a save is made from, and offloaded state."""
+    """Never on a GPU: the copy that a save is made from, and offloaded state."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -158,8 +158,8 @@ def _idle_workers(config: RunConfig) -> list[str]:
     if enough == most:
         return []
     return [
-        f"cluster.max_workers is {most}, but {units.counted(enough, 'worker')} would be as fast, since a step has "
-        f"{count} micro-batch(es); raise train.global_batch, or lower train.micro_batch or cluster.max_workers"
+        f"cluster.max_workers is {most}, but {units.counted(enough, 'worker')} would be as fast, since a "
+        f"step has {count} micro-batch(es); raise train.global_batch, or lower train.micro_batch"
     ]
 
 

@@ -1,0 +1,113 @@
+"""`elastic check`'s estimates of memory and checkpoint size, beside measured runs on CPU workers (Linux).
+
+A worker's measured memory is its peak resident size, less that of a worker with a model of almost no size.
+"""
+
+import argparse
+import re
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import psutil
+
+from elastic.checkpoint.catalog import Catalog
+from elastic.config.load import load_config
+from elastic.runs.run import Run
+from elastic.training.local import train_locally
+from elastic.training.preflight import preflight
+
+# Name: workers, ZeRO stage, and changes to the `train` and `model` sections.
+CASES: dict[str, tuple[int, int, dict[str, Any], dict[str, Any]]] = {
+    "stage 0": (1, 0, {}, {}),
+    "stage 1": (2, 1, {}, {}),
+    "stage 2": (2, 2, {}, {}),
+    "stage 3": (2, 3, {}, {}),
+    "stage 0, bf16": (1, 0, {"precision": "bf16"}, {}),
+    "stage 1, bf16": (2, 1, {"precision": "bf16"}, {}),
+    "stage 2, bf16": (2, 2, {"precision": "bf16"}, {}),
+    "stage 3, bf16": (2, 3, {"precision": "bf16"}, {}),
+    "stage 2, exact": (2, 2, {"exact": True}, {}),
+    "large micro-batch": (1, 2, {"micro_batch": 32, "global_batch": 32}, {}),
+    "large micro-batch, recomputed": (
+        1,
+        2,
+        {"micro_batch": 32, "global_batch": 32, "activation_checkpointing": True},
+        {},
+    ),
+    "LoRA": (1, 2, {}, {"lora": {}}),
+}
+
+
+def config_for(folder: Path, name: str, width: int, case: str, seq_len: int) -> Any:
+    workers, stage, train, model = CASES[case]
+    shape = {"model_type": "gpt2", "n_layer": 8, "n_embd": width, "n_head": 8, "n_positions": seq_len}
+    return load_config(
+        {
+            "name": name,
+            "storage": str(folder / "runs"),
+            "model": {"config": shape, **model},
+            "data": {"train": [str(folder / "corpus.txt")], "seq_len": seq_len},
+            "train": {"steps": 3, "global_batch": 4, "micro_batch": 1, "threads": 1, **train},
+            "eval": {"max_samples": 2},
+            "checkpoint": {"every": 1, "keep_last": 1},
+            "deepspeed": {"zero_optimization": {"stage": stage}},
+            "cluster": {"min_workers": workers, "device": "cpu"},
+        }
+    )
+
+
+def peak_of_workers(config: Any) -> int:
+    peak, done = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.1):
+            with suppress(psutil.Error, OSError):
+                # The workers are the children of the fork server.
+                for worker in (one for child in psutil.Process().children() for one in child.children()):
+                    if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.pid}/status").read_text()):
+                        peak = max(peak, int(found[1]) * 1024)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        train_locally(config, config.cluster.min_workers)
+    finally:
+        done.set()
+        watcher.join()
+    return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=768, help="of the 8-layer GPT-2")
+    parser.add_argument("--seq-len", type=int, default=64)
+    parser.add_argument("--case", action="append", choices=CASES, help="the default is all")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "corpus.txt").write_text("\n".join(topics.values()), encoding="utf-8")
+        floor = peak_of_workers(config_for(folder, "floor", 8, "stage 2", options.seq_len))
+        print(f"a worker with almost no model: {floor / 1e6:.0f} MB\n")
+        print("| Run | Workers | Memory, estimated (MB) | Measured | Checkpoint, estimated (MB) | Measured |")
+        print("|---|---|---|---|---|---|")
+        for case in options.case or CASES:
+            config = config_for(folder, "case", options.width, case, options.seq_len)
+            found, run = preflight(config), Run(config.run_location)
+            memory = peak_of_workers(config) - floor
+            latest = Catalog(run).latest()
+            stored = sum(entry.size for entry in latest.folder.list(recursive=True) if not entry.is_dir)
+            print(
+                f"| {case} | {found.memory.workers} | {found.memory.total / 1e6:.0f} | {memory / 1e6:.0f} "
+                f"| {found.disk.checkpoint_bytes / 1e6:.1f} | {stored / 1e6:.1f} |",
+                flush=True,
+            )
+            run.folder.delete_all()
+
+
+if __name__ == "__main__":
+    main()
