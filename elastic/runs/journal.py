@@ -107,10 +107,8 @@ class Journal:
         with self._lock:
             numbers = (_ENTRY_NAME.fullmatch(entry.name) for entry in self._folder.list())
             last = max([at_least, *(int(number[1]) for number in numbers if number)])
-            if last < len(self._entries):
-                # Either the listing is stale or the folder was emptied. Reading again tells which.
-                last = len(self._entries) if self._folder.exists(_name(len(self._entries))) else last
-                self._entries = self._entries if last == len(self._entries) else []
+            if last < len(self._entries) and not self._folder.exists(_name(len(self._entries))):
+                self._entries = []  # Not a stale listing: the run was deleted.
             # By number, not by listing: a listing may skip a file that is added while it runs.
             names = [_name(number) for number in range(len(self._entries) + 1, last + 1)]
             try:

@@ -1,11 +1,13 @@
 """Google Cloud Storage."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
 from pyarrow.fs import FileSystem, GcsFileSystem
 
+from elastic.runs.stores.base import Absent
 from elastic.runs.stores.objects import ObjectStore
 
 _ENDPOINT = "https://storage.googleapis.com"
@@ -24,8 +26,6 @@ class GcsStore(ObjectStore):
         self._endpoint = endpoint
 
     def connect(self) -> FileSystem:
-        from datetime import timedelta
-
         # Left alone, Arrow retries each request for a quarter of an hour.
         retry_time_limit = timedelta(seconds=5)
         if not self._endpoint:
@@ -35,26 +35,43 @@ class GcsStore(ObjectStore):
             anonymous=True, scheme=scheme, endpoint_override=address, retry_time_limit=retry_time_limit
         )
 
+    def read(self, path: str, offset: int, length: int | None) -> bytes:
+        # Arrow's reader opens its connection with the GIL held, which would stall training in an outage.
+        # Accepting gzip and not decoding it gives the stored bytes, whatever the object's encoding.
+        headers = {"Accept-Encoding": "gzip"}
+        if offset or length is not None:
+            last = "" if length is None else offset + max(length, 1) - 1
+            headers["Range"] = f"bytes={offset}-{last}"
+        route = f"download/{self._object(path)}?alt=media"
+        with self._request("GET", route, (404, 416), headers=headers, stream=True) as reply:
+            if reply.status_code == 404:
+                self._confirm_bucket()
+                raise Absent
+            if reply.status_code == 416:
+                return b""
+            data = reply.raw.read(decode_content=False)
+        return (data if reply.status_code == 206 else data[offset:])[:length]
+
     def create(self, path: str, data: bytes) -> bool:
         query = {"uploadType": "media", "name": self.key(path), "ifGenerationMatch": "0"}
+        headers = {"Content-Type": "application/octet-stream"}
         route = f"upload/storage/v1/b/{self.bucket}/o"
-        return self._request("POST", route, unless=412, params=query, data=data)
+        return self._request("POST", route, (412,), params=query, headers=headers, data=data).ok
 
     def delete(self, path: str) -> None:
-        route = f"storage/v1/b/{self.bucket}/o/{quote(self.key(path), safe='')}"
-        if not self._request("DELETE", route, unless=404):
+        if not self._request("DELETE", self._object(path), (404,)).ok:
             self._confirm_bucket()
 
-    def _request(self, method: str, route: str, unless: int, **arguments: Any) -> bool:
-        """True when it is done, and False when the answer is the status `unless`."""
+    def _object(self, path: str) -> str:
+        return f"storage/v1/b/{self.bucket}/o/{quote(self.key(path), safe='')}"
+
+    def _request(self, method: str, route: str, expected: tuple[int, ...], **arguments: Any) -> Any:
+        """The reply, if it is a success or one of the `expected` refusals."""
         url = f"{self._endpoint or _ENDPOINT}/{route}"
-        headers = {"Content-Type": "application/octet-stream"}
-        reply = self.client(self._session).request(
-            method, url, headers=headers, timeout=_TIMEOUTS, **arguments
-        )
-        if not reply.ok and reply.status_code != unless:
+        reply = self.client(self._session).request(method, url, timeout=_TIMEOUTS, **arguments)
+        if not reply.ok and reply.status_code not in expected:
             raise OSError(f"HTTP {reply.status_code}: {reply.text[:300]}")
-        return reply.ok
+        return reply
 
     def _session(self) -> Any:
         import google.auth
