@@ -27,6 +27,10 @@ _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _OWN_INTERPRETER = ("py_executable", "container", "image_uri")
 
 
+class ClusterLostError(TrainingFailedError):
+    """The fault is not the run's, so the run is left as a dead driver would leave it."""
+
+
 @dataclass(frozen=True)
 class Connection:
     runtime_env: Mapping[str, Any]
@@ -134,7 +138,12 @@ def connect(config: RunConfig, model_type: str, log: RunLog) -> Iterator[Connect
                 os.environ.get(POOL_VARIABLE) or secrets.token_hex(8)
             )
         stack.enter_context(train.helper_runtime_env(runtime_env))
-        yield Connection(runtime_env, local)
+        try:
+            yield Connection(runtime_env, local)
+        except ray.exceptions.RayError as error:
+            raise ClusterLostError(
+                f"lost the Ray cluster: {error}\nThe same command goes on from storage, on any cluster."
+            ) from error
 
 
 def _address() -> str | None:
@@ -155,7 +164,7 @@ def _init() -> None:
         ray.init(address, configure_logging=False, log_to_driver=True)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        raise TrainingFailedError(
+        raise ClusterLostError(
             f"cannot join the Ray cluster at {address}: {error}\nUnset RAY_ADDRESS to train on this machine."
         ) from None
 

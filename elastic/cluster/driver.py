@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 
 from elastic.checkpoint.catalog import Catalog
-from elastic.cluster.connection import check_placement, connect
+from elastic.cluster.connection import ClusterLostError, check_placement, connect
 from elastic.cluster.logs import RunLog
 from elastic.cluster.shipping import Shipment, pack
 from elastic.cluster.stopping import StopRequests
@@ -59,6 +59,8 @@ def _train(job: Job, shipment: Shipment, run: Run, lease: Lease, stop: StopReque
             from elastic.cluster.supervisor import Supervisor
 
             Supervisor(job, shipment, run, lease, stop, log, connection).run()
+    except ClusterLostError:
+        raise
     except Exception as error:
         _record_failure(run, lease, error)
         raise

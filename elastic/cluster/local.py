@@ -21,6 +21,8 @@ from typing import Self
 
 import psutil
 
+import elastic
+from elastic.cluster.shipping import is_installed
 from elastic.cluster.warm.pool import POOL_VARIABLE, HeldPool
 from elastic.errors import TrainingFailedError
 
@@ -59,7 +61,7 @@ class LocalNode:
         arguments = [str(os.getpid()), str(answer), json.dumps(options)]
         with tempfile.TemporaryFile("w+") as output, open(receive) as pipe:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "elastic.cluster.local_node", *arguments],
+                [sys.executable, "-P", "-m", "elastic.cluster.local_node", *arguments],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -117,8 +119,9 @@ class LocalCluster:
         self._pool: HeldPool | None = None
         short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER - len("/elastic-12345678")
         self._folder = tempfile.mkdtemp(prefix="elastic-", dir=None if short else "/tmp")
-        self.environment = {**_PRIVATE, **_TUNING, **_token(), LOCAL_VARIABLE: self._folder, **(env or {})}
+        self.environment = {**_PRIVATE, **_TUNING, **_token(), **_import_path(), LOCAL_VARIABLE: self._folder}
         """What a driver must add to its environment to use this cluster."""
+        self.environment |= env or {}
         port = _free_port() if dashboard else None
         self.dashboard_url = f"http://127.0.0.1:{port}" if dashboard else None
         try:
@@ -147,7 +150,9 @@ class LocalCluster:
             "drain_node(sys.argv[1], sys.argv[2], float(sys.argv[3]), 'preempted')"
         )
         arguments = [self.address, node.node_id, str(time.time() + seconds)]
-        subprocess.run([sys.executable, "-c", call, *arguments], env=self._node_environment({}), check=True)
+        subprocess.run(
+            [sys.executable, "-P", "-c", call, *arguments], env=self._node_environment({}), check=True
+        )
 
     def close(self) -> None:
         for node in reversed(self._nodes):
@@ -171,6 +176,14 @@ class LocalCluster:
     def _node_environment(self, extra: Mapping[str, str]) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         return {**inherited, **self.environment, **extra}
+
+
+def _import_path() -> dict[str, str]:
+    """Our processes start with `-P`, so that a user's `tokenize.py` shadows nothing. They must find us."""
+    root = Path(elastic.__file__).parents[1]
+    if is_installed(root):
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(root)]))}
 
 
 def _token() -> dict[str, str]:

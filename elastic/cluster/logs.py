@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import threading
-import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Self
 
 from elastic.errors import StorageError
@@ -36,7 +36,7 @@ class RunLog:
         self._writer.join(10)
 
     def write(self, line: str) -> None:
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        stamp = datetime.now(UTC).isoformat(timespec="milliseconds")
         with self._lock:
             if len(self._text) < _BACKLOG_BYTES:
                 self._text += f"{stamp} {line}\n".encode(errors="replace")

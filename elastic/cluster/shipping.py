@@ -63,7 +63,7 @@ def pack(task_type: str) -> Shipment:
     cwd, import_path = os.getcwd(), [os.path.abspath(one) for one in sys.path]
     top = task_type.partition(":")[0].partition(".")[0]
     places = _places(top) if ":" in task_type and top != "elastic" else []
-    if not places or _is_installed(places[0]):
+    if not places or is_installed(places[0]):
         return Shipment(cwd, import_path)
     root = places[0].parent
     names = [name for name in list(sys.modules) if "." not in name and name not in ("elastic", "__main__")]
@@ -89,7 +89,7 @@ def _places(name: str) -> list[Path]:
     return [Path(os.path.abspath(place)) for place in places]
 
 
-def _is_installed(place: Path) -> bool:
+def is_installed(place: Path) -> bool:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     return any(place.is_relative_to(folder) for folder in folders)
 

@@ -88,15 +88,18 @@ class RayHost:
             )
 
     def _pass_gate(self, folder: Path, phase: Phase, step: int, in_foreground: bool) -> None:
+        def yields() -> bool:
+            return phase == "step" and _pause.is_set()  # The ranks agree on a pause within a step.
+
         def keep_waiting() -> bool:
             with self._lock:
                 if in_foreground:
                     self._timer.end(time.monotonic())  # Time at a gate is no part of any phase.
                 _publish(self._timer.beat())
-            return not _pause.is_set()
+            return not yields()
 
         gate = Gate(folder, phase)
-        if gate.holds(self._attempt, step) and not _pause.is_set():
+        if gate.holds(self._attempt, step) and not yields():
             workers = ray.train.get_context().get_world_size()
             gate.wait(
                 Arrival(self._attempt, step, self.rank, workers, os.getpid(), self.node_id, time.time()),

@@ -110,7 +110,8 @@ def start_node(
         no_monitor=True,
         include_log_monitor=address is None,  # The nodes share one folder of logs.
     )
-    node = _PrivateNode(parameters, head=address is None, shutdown_at_exit=False, spawn_reaper=False)
+    # With `spawn_reaper`, the kernel ends them even if this process is killed before it can.
+    node = _PrivateNode(parameters, head=address is None, shutdown_at_exit=False, spawn_reaper=True)
     services.wait_for_node(node.gcs_address, node.plasma_store_socket_name, 120)
     return {"address": node.gcs_address, "node_id": node.node_id}
 

@@ -53,7 +53,7 @@ class Driver:
 
     def start(self, *overrides: str, warm: bool = False) -> Self:
         """With `warm`, the driver too is forked from the cluster's fork server, which saves its imports."""
-        command = [sys.executable, "-m", "elastic"]
+        command = [sys.executable, "-P", "-m", "elastic"]
         if warm and (pool := self._environment.get(POOL_VARIABLE)):
             main = Path(elastic.__file__).with_name("__main__.py")
             command = [sys.executable, launcher.__file__, pool, str(main)]
@@ -135,9 +135,12 @@ class Stage:
             raise
 
     def close(self) -> None:
+        self.kill_drivers()
+        self.cluster.close()
+
+    def kill_drivers(self) -> None:
         for driver in self._drivers:
             driver.kill()
-        self.cluster.close()
 
     def driver(self, config: RunConfig) -> Driver:
         self._drivers.append(Driver(config, self._folder, self.cluster.environment))

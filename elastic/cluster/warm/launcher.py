@@ -49,7 +49,7 @@ def start_server(pool: str, environment: dict[str, str] | None = None) -> int | 
         import subprocess
 
         # The shell exits at once. That takes the server out of our process tree, which Ray kills as a whole.
-        server = [sys.executable, "-m", "elastic.cluster.warm.server", str(listener.fileno())]
+        server = [sys.executable, "-P", "-m", "elastic.cluster.warm.server", str(listener.fileno())]
         pid = subprocess.check_output(
             ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh", *server],
             env=environment,

@@ -26,7 +26,7 @@ _BOOTSTRAP = (
 def launcher_command(pool: str) -> str:
     """A value for the runtime environment's `py_executable`, which Ray passes to bash."""
     python = f'"$(command -v {shlex.quote(sys.executable)} || command -v python3)"'
-    return f"{python} -c {shlex.quote(_BOOTSTRAP)} {shlex.quote(pool)}"
+    return f"{python} -P -c {shlex.quote(_BOOTSTRAP)} {shlex.quote(pool)}"
 
 
 class HeldPool:

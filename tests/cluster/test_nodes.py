@@ -1,0 +1,286 @@
+"""Real drivers on a cluster of separate raylets. In exact mode, every run must end as the undisturbed one."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from elastic.checkpoint.catalog import Catalog
+from elastic.cluster.drill.schedule import Fault
+from elastic.cluster.drill.stage import Driver, Stage
+from elastic.cluster.local import LOCAL_VARIABLE
+from elastic.cluster.warm.pool import POOL_VARIABLE
+from elastic.config.load import load_config
+from elastic.reports.status import read_status
+from elastic.training.local import train_locally
+from tests.support.runs import merged, tiny_config, trajectory
+from tests.support.spot import MockMetadataService
+from tests.support.staging import (
+    ROOT,
+    attempts,
+    await_no_survivor,
+    elastic,
+    eventually,
+    fork_server_and_forks,
+)
+
+pytestmark = pytest.mark.ray
+
+SETTINGS = {
+    "train": {"steps": 32, "global_batch": 6, "exact": True},
+    "eval": {"every": 8},
+    "checkpoint": {"every": 4},
+    "cluster": {"max_workers": 3, "grow_after": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    config = tiny_config(tmp_path_factory.mktemp("undisturbed"), **SETTINGS)
+    train_locally(config, 1)
+    return trajectory(config)
+
+
+@pytest.fixture(scope="module")
+def shared_stage(tmp_path_factory):
+    with contextlib.closing(Stage(tmp_path_factory.mktemp("stage"), 0)) as stage:
+        yield stage
+
+
+@pytest.fixture
+def stage(shared_stage, monkeypatch):
+    """Two nodes."""
+    monkeypatch.chdir(ROOT)
+    while len(shared_stage.nodes) > 2:
+        shared_stage.remove_node(shared_stage.nodes[-1])
+    while len(shared_stage.nodes) < 2:
+        shared_stage.add_node()
+    yield shared_stage
+    shared_stage.kill_drivers()
+
+
+@pytest.fixture
+def trouble(tmp_path):
+    return tmp_path / "trouble"
+
+
+@pytest.fixture
+def cast(stage, tmp_path, trouble):
+    """Makes a driver, not yet started, whose workers will be held before step 5."""
+
+    def cast(**changes):
+        task = {"type": "tests.support.troubled_tasks:Troubled", "trouble": str(trouble)}
+        config = tiny_config(tmp_path, tmp_path.name, task=task, **merged(SETTINGS, changes))
+        driver = stage.driver(load_config(config))
+        driver.gate().close(5)
+        return driver
+
+    return cast
+
+
+def finish(driver):
+    driver.gate().open()
+    assert driver.wait() == 0, driver.output()
+    return trajectory(driver.config)
+
+
+def test_a_run_outlasts_lost_nodes_double_faults_a_wait_for_workers_and_hangs(
+    stage, cast, trouble, undisturbed
+):
+    stage.add_node()
+    driver = cast(cluster={"min_workers": 2, "hang_timeout": 6}).start(warm=True)
+
+    lost_leader = stage.strike(driver, Fault("kill_node", 6, rank=0))
+    assert (lost_leader.workers_before, lost_leader.workers_after, lost_leader.reasons) == (
+        3,
+        2,
+        ["node_lost"],
+    )
+    assert stage.strike(driver, Fault("kill_in_recovery", 10, rank=1)).reasons == ["worker_lost"] * 2
+
+    # A worker and the other's node at once, which leaves fewer nodes than the minimum.
+    held = stage.hold(driver, 14)
+    os.kill(held[0].pid, signal.SIGKILL)
+    stage.remove_node(stage.cluster.node(held[1].node_id))
+    driver.until(lambda: "there is room for 1, cluster.min_workers is 2" in read_status(driver.run).detail)
+    assert (read_status(driver.run).state, read_status(driver.run).workers) == ("running", [])
+    stage.add_node()
+    stage.hold(driver, 14, held[0].attempt)
+    assert read_status(driver.run).detail == ""
+
+    # A training thread hangs in a process that still answers.
+    held = stage.hold(driver, 18)
+    trouble.write_text("hang")
+    stage.hold(driver, 18, held[0].attempt)
+    hang = read_status(driver.run).attempts[-1]
+    assert hang.reason == "hang" and hang.detail.startswith("rank 1 made no progress")
+    stacks = Path(hang.detail.rpartition(" ")[2]).read_text()
+    assert "wait_for_ever" in stacks.split("== rank ")[1]
+
+    # A node is cut off, and comes back once the run has left it. Its worker must not linger.
+    stage.add_node()
+    held = stage.hold(driver, 24)
+    node, zombie = stage.cluster.node(held[0].node_id), psutil.Process(held[0].pid)
+    node.freeze()
+    driver.gate().close(24, held[0].attempt)
+    assert len(driver.until(driver.gate().held)) == 2
+    assert read_status(driver.run).attempts[-1].detail.startswith("rank 0 stopped answering")
+    node.thaw()
+    await_no_survivor([zombie])
+    stage.remove_node(node)
+
+    assert finish(driver) == undisturbed
+
+
+def test_notices_growth_and_stops_cost_no_step_and_none_of_the_budget(stage, cast, undisturbed):
+    driver = cast(cluster={"max_failures": 0}).start(warm=True)
+    stage.hold(driver, 5)
+    rival = stage.driver(driver.config).start(warm=True)
+    assert rival.wait() == 2
+    assert f"pid {read_status(driver.run).driver.rpartition('pid ')[2]}" in rival.last_words()
+
+    stage.strike(driver, Fault("drain", 6, rank=0))
+    stage.strike(driver, Fault("add_node", 10))
+    stage.strike(driver, Fault("stop", 14))
+
+    stage.hold(driver, 18)
+    assert elastic("stop", driver.run.location).returncode == 0
+    status = read_status(driver.run)
+    assert (driver.wait(), status.state, status.durable_step) == (3, "stopped", 18)
+
+    # The node is taken before the save that its notice asked for is done.
+    driver.gate("save.begin").close(22)
+    held = stage.hold(driver.start(warm=True), 22)
+    node = stage.cluster.node(held[1].node_id)
+    stage.cluster.drain(node)
+    driver.until(driver.gate("save.begin").held)
+    stage.remove_node(node)
+    driver.gate("save.begin").open()
+
+    assert finish(driver) == undisturbed
+    assert attempts(driver) == [
+        ("start", 2, 0),
+        ("preempted", 1, 6),
+        ("grow", 2, 10),
+        ("resume", 2, 14),
+        ("resume", 2, 18),
+        ("preempted", 1, 20),
+    ]
+
+
+def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, cast, trouble, undisturbed):
+    driver = cast().start(warm=True)
+    stage.hold(driver, 5)
+    driver.until(Catalog(driver.run).latest)
+    trouble.write_text("raise")
+    driver.gate().open()
+    assert driver.wait() == 1
+    assert "rank 1 raised ZeroDivisionError at step 5" in driver.last_words()
+    assert "in divide_by_zero" in driver.last_words()
+    assert attempts(driver) == [("start", 2, 0), ("error", 2, 4)]
+    assert read_status(driver.run).state == "failed"
+
+    trouble.write_text("allocate")
+    assert driver.start("cluster.max_failures=0", warm=True).wait() == 1
+    assert (
+        "ran out of memory" in driver.last_words() and "train.activation_checkpointing" in driver.last_words()
+    )
+
+    trouble.unlink()
+    assert finish(driver.start(warm=True)) == undisturbed
+
+
+def test_a_path_that_a_node_does_not_share_is_refused_before_any_worker_starts(stage, cast, tmp_path):
+    token = {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray" / "auth_token")} | dict(os.environ)
+    stranger = stage.cluster.add_node(env=token | {"HOME": str(tmp_path / "elsewhere")})
+    try:
+        storage = "~/" + os.path.relpath(tmp_path / "runs", Path.home())
+        driver = cast(storage=storage).start(warm=True)
+        assert driver.wait() == 2
+    finally:
+        stranger.kill()
+    assert f"node {stranger.node_id[:8]} (127.0.0.1) does not see" in driver.last_words()
+    assert attempts(driver) == []
+
+
+def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends_with_it(
+    stage, cast, tmp_path, undisturbed
+):
+    """Told only the address, this driver asks the autoscaler for room and warms the nodes itself."""
+    environment = {
+        k: v for k, v in stage.cluster.environment.items() if k not in (LOCAL_VARIABLE, POOL_VARIABLE)
+    }
+    with MockMetadataService() as cloud:
+        config = cast(cluster={"max_failures": 0, "spot_notices": "aws", "spot_endpoint": cloud.url}).config
+        driver = Driver(config, tmp_path, environment)
+        try:
+            driver.gate().close(5)
+            held = stage.hold(driver.start(), 5)
+            warm = fork_server_and_forks(held[0].pid)
+            cloud.give_notice()
+            driver.until(lambda: "waiting for workers" in read_status(driver.run).detail)
+            assert read_status(driver.run).durable_step == 5
+            cloud.deadline = None
+            for node in list(stage.nodes):
+                stage.remove_node(node)
+            stage.add_node()
+            assert finish(driver) == undisturbed
+        finally:
+            driver.kill()
+    assert attempts(driver) == [("start", 2, 0), ("preempted", 1, 5)]
+    await_no_survivor(warm)
+
+
+@pytest.mark.long
+def test_a_driver_that_wakes_up_after_a_takeover_fails_and_harms_nothing(stage, cast, tmp_path, undisturbed):
+    config = cast(cluster={"max_workers": 1}).config
+    old, new = (Driver(config, tmp_path / name, stage.cluster.environment) for name in ("old", "new"))
+    try:
+        old.gate().close(7)
+        stage.hold(old.start(), 7)
+        old.signal(signal.SIGSTOP)
+        new.gate().close(14)
+        stage.hold(new.start(warm=True), 14)
+        old.gate().open()
+        old.signal(signal.SIGCONT)
+        assert old.wait() == 1
+        assert "another driver has taken" in old.last_words()
+        assert finish(new) == undisturbed
+    finally:
+        old.kill()
+        new.kill()
+    assert all(one.name.endswith("2") for one in Catalog(new.run).kept())
+
+
+@pytest.mark.long
+def test_a_second_ctrl_c_stops_at_once_and_loses_nothing_committed(stage, cast, undisturbed):
+    driver = cast().start(warm=True)
+    driver.gate("save.begin").close(6)
+    held = stage.hold(driver, 6)
+    driver.signal(signal.SIGINT)
+    driver.until(driver.gate("save.begin").held)
+    driver.signal(signal.SIGINT)
+    assert driver.wait() == 3
+    eventually(lambda: not any(psutil.pid_exists(one.pid) for one in held))
+    assert read_status(driver.run).durable_step == 4
+    driver.gate("save.begin").open()
+    assert finish(driver.start(warm=True)) == undisturbed
+
+
+@pytest.mark.long
+def test_after_the_head_is_lost_the_same_command_goes_on_with_a_new_cluster(
+    stage, cast, tmp_path, undisturbed
+):
+    driver = cast()
+    with contextlib.closing(Stage(tmp_path, 1)) as doomed:
+        first = doomed.driver(driver.config)
+        first.gate().close(10)
+        doomed.hold(first.start(warm=True), 10)
+        first.until(lambda: Catalog(first.run).latest().step == 8)
+        doomed.cluster.head.kill()
+        assert first.wait() == 1
+    assert finish(driver.start(warm=True)) == undisturbed
+    assert attempts(driver) == [("start", 1, 0), ("driver_lost", 2, 8)]

@@ -1,0 +1,40 @@
+"""Helpers for tests that run real drivers."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from elastic.cluster.warm.pool import is_alive
+from elastic.reports.status import read_status
+
+ROOT = Path(__file__).parents[2]
+
+
+def elastic(*arguments, **options):
+    command = [sys.executable, "-m", "elastic", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, **options)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+    return value
+
+
+def attempts(driver):
+    return [(one.reason, one.workers, one.start_step) for one in read_status(driver.run).attempts]
+
+
+def fork_server_and_forks(worker_pid):
+    server = psutil.Process(worker_pid).parent()
+    assert "elastic.cluster.warm.server" in server.cmdline(), "the worker started cold"
+    return [server, *server.children(recursive=True)]
+
+
+def await_no_survivor(processes):
+    eventually(lambda: not any(map(is_alive, processes)))
