@@ -6,7 +6,21 @@ import sys
 
 import typer
 
-from elastic.cli import amend, batch, check, checkpoints, drill, export, init, metrics, report, status, stop, train
+from elastic.cli import (
+    amend,
+    batch,
+    check,
+    checkpoints,
+    drill,
+    export,
+    init,
+    metrics,
+    report,
+    status,
+    stop,
+    submit,
+    train,
+)
 from elastic.errors import ElasticError
 
 _INTERRUPTED = 130
@@ -24,6 +38,7 @@ app = typer.Typer(
 app.command(context_settings=init.PASS_FLAGS_THROUGH)(init.init)
 app.command()(check.check)
 app.command()(train.train)
+app.command()(submit.submit)
 app.command()(status.status)
 app.command()(metrics.metrics)
 app.command()(checkpoints.checkpoints)

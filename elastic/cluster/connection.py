@@ -51,11 +51,8 @@ def check_placement(config: RunConfig) -> None:
             f"cluster.min_workers is {cluster.min_workers}, but a step has only {config.train.micro_batches} "
             "micro-batches to share out; lower it, or raise train.global_batch / train.micro_batch"
         )
-    if in_ray_job() and "://" not in config.storage and not os.path.isabs(os.path.expanduser(config.storage)):
-        raise ConfigError(
-            f"storage: {config.storage} is relative, and a Ray job's folder is temporary; "
-            "give an absolute path that all nodes share, or an s3:// or gs:// URI"
-        )
+    if in_ray_job():
+        check_job_storage(config)
     if address and "://" in address:
         raise ConfigError(
             f"RAY_ADDRESS is {address}, but a driver must run on a node of its cluster; "
@@ -63,6 +60,14 @@ def check_placement(config: RunConfig) -> None:
         )
     if _is_embedded():
         embedded_slots(config)
+
+
+def check_job_storage(config: RunConfig) -> None:
+    if "://" not in config.storage and not os.path.isabs(os.path.expanduser(config.storage)):
+        raise ConfigError(
+            f"storage: {config.storage} is relative, and a Ray job's folder is temporary; "
+            "give an absolute path that all nodes share, or an s3:// or gs:// URI"
+        )
 
 
 def worker_resources(cluster: ClusterConfig, gpu: bool) -> dict[str, float]:

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 EXPIRY = 20.0
 """Seconds of silence after which a holder counts as dead."""
+HELD = "is held by"
+"""In the refusal of a second driver, where `elastic submit` looks for it."""
 _BEATS_PER_EXPIRY = 10
 _ABANDONED_AFTER = 600.0
 
@@ -107,7 +109,7 @@ def _wait_until_vacant(run: Run, generation: int, expiry: float) -> None:
     while not (beat and beat.released) and not (holder and holder.is_known_dead()):
         if beat is not None and beat != first:
             raise RunHeldError(
-                f"{run.location} is held by {holder or 'another driver'}; wait for it, or end it with "
+                f"{run.location} {HELD} {holder or 'another driver'}; wait for it, or end it with "
                 f"`elastic stop {run.location}`"
             )
         if time.monotonic() >= deadline:
