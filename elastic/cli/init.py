@@ -42,8 +42,9 @@ def init(
     to = to or _DEFAULT_FILE
     if from_hf is None and (words or workers or to.startswith("--")):
         raise InputError("init takes one file name; to convert Trainer's flags, put --from-hf before them")
+    remarks: list[str] = []
     if from_hf is None:
-        remarks, text = [], (resources.files("elastic.config") / "starter.yaml").read_text(encoding="utf-8")
+        text = (resources.files("elastic.config") / "starter.yaml").read_text(encoding="utf-8")
     else:
         remarks, text = _convert([from_hf, *words], workers)
     if to == "-":

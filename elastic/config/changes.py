@@ -27,6 +27,7 @@ MAY_CHANGE = (
     "data.format",
     "data.encoding",
     "data.delimiter",
+    "data.quoting",
     "data.max_row_bytes",
 )
 """Every other key is fixed, so that a new one is safe until someone decides otherwise."""

@@ -131,7 +131,9 @@ def plain_copy(value: Mapping[Any, Any] | Any, where: str) -> Any:
 
 
 def _kind(value: object) -> str:
-    return {str: "plain text", list: "a list"}.get(type(value), f"a value of type {type(value).__name__}")
+    if isinstance(value, str):
+        return "plain text"
+    return "a list" if isinstance(value, list) else f"a value of type {type(value).__name__}"
 
 
 def _check_limits(depth: int, values: int, where: str) -> None:

@@ -65,7 +65,7 @@ class Conversion:
         self.config: dict[str, Any] = {}
         self.notes: list[str] = []
         self.unmapped: list[str] = []
-        self._left = {
+        self._left: dict[str, Any] = {
             key: value.strip() if isinstance(value, str) else value
             for key, value in arguments.items()
             if value is not None
@@ -102,6 +102,8 @@ class Conversion:
         script = PurePosixPath(str(self._take(SCRIPT, ""))).stem
         task = next((ours for word, ours in _TASKS.items() if word in script.split("_")), "causal_lm")
         self._set("task.type", task)
+        if task == "sft" and self._take("packing"):
+            self._set("task.packing", True)
         if "clm" not in script:
             self.notes.append(
                 f"Trainer's arguments do not say what is trained; check that task.type is {task}."

@@ -65,7 +65,8 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         if depth == len(parts) - 1:
             holder[slot] = value
         else:
-            if isinstance(holder, dict) and holder.get(slot) is None:
+            # A switch, such as `wandb: false`, gives way to the section that it stands for.
+            if isinstance(holder, dict) and isinstance(holder.get(slot), bool | None):
                 holder[slot] = {}
             holder = holder[slot]
     if dotted in _OTHER_LENGTH and value is not None:

@@ -27,7 +27,7 @@ class LoraConfig(Section):
     """The adapters' rank."""
     alpha: PositiveFloat = 16
     """Adapters are scaled by `alpha / r`."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapters' input."""
     target_modules: list[str] | str = "all-linear"
     """The modules to adapt, as `peft` names them."""

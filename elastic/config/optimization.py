@@ -78,7 +78,7 @@ class ScheduleConfig(Section):
     """The rate that the decay ends at. The default is 0, or DeepSpeed's own for its schedules."""
     decay: Span = 0.1
     """`wsd` and `inverse_sqrt`: the length of the closing linear decay, as steps or a ratio."""
-    decay_rate: float = Field(0.99, gt=0, le=1)
+    decay_rate: float = Field(default=0.99, gt=0, le=1)
     """`warmup_linear_decay_exp`: the rate is multiplied by this every `decay_steps`."""
     decay_steps: PositiveInt = 1000
     """`warmup_linear_decay_exp`: see `decay_rate`."""

@@ -19,9 +19,9 @@ class RunConfig(Section):
 
     name: str
     """The run lives at `<storage>/<name>`."""
-    storage: str = Field("runs", min_length=1)
+    storage: str = Field(default="runs", min_length=1)
     """A folder, `s3://...` or `gs://...`."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Decides the initial weights, the order of the data, masks and dropout."""
     task: TaskConfig = TaskConfig()
     model: ModelConfig

@@ -43,7 +43,7 @@ def _command_in(script: str, where: str) -> list[str]:
     def filled(text: str) -> str:
         return _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[0])[:4096], text)
 
-    commands = []
+    commands: list[str] = []
     for line in _CONTINUATION.sub(" ", script.replace("\u00a0", " ")).splitlines():
         if assignment := _ASSIGNMENT.fullmatch(line):
             variables[assignment[1]] = filled(assignment[2].strip("\"'"))

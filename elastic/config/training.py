@@ -84,7 +84,7 @@ class CheckpointConfig(Section):
     """Keep this many of the newest. With 1, a damaged checkpoint may have no fallback."""
     keep_every: PositiveInt | None = None
     """Save and keep every step that is a multiple of this."""
-    min_improvement: float = Field(0.0, ge=0, lt=1)
+    min_improvement: float = Field(default=0.0, ge=0, lt=1)
     """A new best must be lower than the last accepted one by this ratio: 0.01 is 1%."""
     verify_restore: bool = True
     """Stop when a restored model does not give the loss recorded at the save. Turn it off to accept a change
@@ -106,11 +106,11 @@ class GuardConfig(Section):
 
     max_rollbacks: NonNegativeInt = 0
     """How many times to rewind to a sound checkpoint and skip the offending batches. 0 turns rollback off."""
-    spike_ratio: float = Field(1.5, gt=1)
+    spike_ratio: float = Field(default=1.5, gt=1)
     """A loss is a spike when it is this many times the recent median, and far outside the recent spread."""
     spike_steps: PositiveInt = 3
     """Spikes in a row that count as divergence."""
-    window: int = Field(50, ge=8)
+    window: int = Field(default=50, ge=8)
     """How many recent healthy losses the median is taken over."""
     max_skips: PositiveInt = 20
     """Skipped updates in a row that count as divergence. With no rollback left, the run fails."""

@@ -38,6 +38,13 @@ def test_overrides_set_values_lists_and_list_items_in_order():
     assert (config.optimizer.lr, config.data.train, config.name) == (0.01, ["a", "*.txt"], "8")
 
 
+def test_an_override_turns_a_switch_into_its_section():
+    assert (
+        minimal_config("tracking.wandb.mode=offline", tracking={"wandb": False}).tracking.wandb.mode
+        == "offline"
+    )
+
+
 def test_overriding_one_kind_of_length_replaces_the_other():
     train = minimal_config("train.epochs=2").train
     assert (train.steps, train.epochs) == (None, 2)

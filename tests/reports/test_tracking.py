@@ -13,6 +13,7 @@ from elastic.reports.tracking import Trackers, tensorboard
 from elastic.reports.tracking.tensorboard import TensorBoardMirror
 from elastic.reports.tracking.wandb import WandbMirror
 from elastic.runs.events import Rewound
+from elastic.runs.run import Run
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
 
@@ -137,10 +138,14 @@ def _log_records(data):
             record = b""
 
 
-@pytest.mark.ray  # W&B starts a service of its own, which must have no network to find.
-def test_offline_wandb_is_one_run_across_restarts_and_a_new_one_after_a_rewind(tmp_path, monkeypatch):
+@pytest.fixture
+def _wandb_home(tmp_path, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
+
+
+@pytest.mark.ray  # W&B starts a service of its own, which must have no network to find.
+def test_offline_wandb_is_one_run_across_restarts_and_a_new_one_after_a_rewind(tmp_path, _wandb_home):
     config = minimal_config(f"storage={tmp_path}", "tracking.wandb.mode=offline")
     with held_run(config) as (run, generation):
         mirror = WandbMirror(run, config)
@@ -160,3 +165,20 @@ def test_offline_wandb_is_one_run_across_restarts_and_a_new_one_after_a_rewind(t
             record_steps(recorder, range(9, 11), loss=1.0)
         mirror.sync(last=True)
     assert in_wandb(run) == {"demo": losses((1, 12, 2.0)), "demo-rewind-1": losses((1, 8, 2.0), (9, 10, 1.0))}
+
+
+@pytest.mark.ray
+def test_both_mirrors_are_one_run_in_object_storage_across_drivers(s3, tmp_path, _wandb_home):
+    config = minimal_config(f"storage={s3.location}", "tracking.wandb.mode=offline")
+    for start, end in [(0, 7), (4, 9)]:
+        with held_run(config) as (run, generation):
+            trackers = Trackers(config, pytest.fail)
+            trackers.start(run)
+            with attempt(run, generation, start) as recorder:
+                record_steps(recorder, range(start + 1, end + 1), loss=float(end))
+            trackers.close()
+    copy = Run(tmp_path / "copy")
+    for entry in run.folder.list(recursive=True):
+        if not entry.is_dir:
+            copy.folder.write(entry.name, run.folder.read(entry.name))
+    assert in_tensorboard(copy) == in_wandb(copy)["demo"] == losses((1, 4, 7.0), (5, 9, 9.0))
