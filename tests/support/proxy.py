@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 
-Failure = int | Literal["drop", "lose_reply", "cut_short", "ignore_conditions"]
-"""A status to answer with, or: hang up at once; hang up after the server has acted; send half the body;
-pass the request on without its If-None-Match."""
+Failure = int | Literal["drop", "lose_reply", "cut_short"]
+"""A status to answer with, or: hang up at once; hang up after the server has acted; send half the body."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(failure, int):
             return self._answer(failure, [("Content-Length", str(len(proxy.error_body)))], proxy.error_body)
 
-        left_out = {"expect", "transfer-encoding"} | (
-            {"if-none-match"} if failure == "ignore_conditions" else set()
-        )
+        left_out = ("expect", "transfer-encoding")
         headers = {name: value for name, value in request.headers.items() if name not in left_out}
         chunked = "transfer-encoding" in request.headers
         upstream = http.client.HTTPConnection("127.0.0.1", proxy.target_port, timeout=60)

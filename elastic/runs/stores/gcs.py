@@ -1,13 +1,13 @@
 """Google Cloud Storage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
 from pyarrow.fs import FileSystem, GcsFileSystem
 
-from elastic.runs.stores.base import Absent
+from elastic.runs.stores.base import Absent, Entry
 from elastic.runs.stores.objects import ObjectStore
 
 _ENDPOINT = "https://storage.googleapis.com"
@@ -52,6 +52,20 @@ class GcsStore(ObjectStore):
             data = reply.raw.read(decode_content=False)
         return (data if reply.status_code == 206 else data[offset:])[:length]
 
+    def list(self, path: str, recursive: bool) -> list[Entry]:
+        # Arrow lists only the folders that have a marker object, so it would see no checkpoint.
+        entries = set()
+        for name, size in self._objects_below(path, recursive):
+            *folders, file = name.split("/")
+            entries |= {Entry("/".join(folders[: n + 1]), True, 0) for n in range(len(folders))}
+            if file:
+                entries.add(Entry(name, False, size))
+        return [*entries]
+
+    def delete_prefix(self, path: str) -> None:
+        for name, _ in [*self._objects_below(path, recursive=True)]:
+            self.delete(f"{path}/{name}")
+
     def create(self, path: str, data: bytes) -> bool:
         query = {"uploadType": "media", "name": self.key(path), "ifGenerationMatch": "0"}
         headers = {"Content-Type": "application/octet-stream"}
@@ -62,6 +76,18 @@ class GcsStore(ObjectStore):
         if not self._request("DELETE", self._object(path), (404,)).ok:
             self._confirm_bucket()
 
+    def _objects_below(self, path: str, recursive: bool) -> Iterator[tuple[str, int]]:
+        """Relative names and sizes. A folder's name ends in a slash."""
+        prefix = self.key(f"{path}/")
+        query = {"prefix": prefix} if recursive else {"prefix": prefix, "delimiter": "/"}
+        while True:
+            page = self._request("GET", f"storage/v1/b/{self.bucket}/o", (), params=query).json()
+            yield from ((name.removeprefix(prefix), 0) for name in page.get("prefixes", ()))
+            yield from ((one["name"].removeprefix(prefix), int(one["size"])) for one in page.get("items", ()))
+            if not page.get("nextPageToken"):
+                return
+            query["pageToken"] = page["nextPageToken"]
+
     def _object(self, path: str) -> str:
         return f"storage/v1/b/{self.bucket}/o/{quote(self.key(path), safe='')}"
 
@@ -70,6 +96,8 @@ class GcsStore(ObjectStore):
         url = f"{self._endpoint or _ENDPOINT}/{route}"
         reply = self.client(self._session).request(method, url, timeout=_TIMEOUTS, **arguments)
         if not reply.ok and reply.status_code not in expected:
+            if reply.status_code == 404:
+                self._confirm_bucket()
             raise OSError(f"HTTP {reply.status_code}: {reply.text[:300]}")
         return reply
 

@@ -1,4 +1,4 @@
-"""What S3 and Google Cloud Storage share: everything that `pyarrow.fs` can do."""
+"""What S3 and Google Cloud Storage share: `pyarrow.fs` for the bulk of the bytes, and a test of absence."""
 
 import os
 import threading
@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlencode
 
 import pyarrow
-from pyarrow.fs import FileSelector, FileSystem, FileType
+from pyarrow.fs import FileSystem, FileType
 
 from elastic.errors import StorageError
-from elastic.runs.stores.base import Absent, Entry, Store
+from elastic.runs.stores.base import Absent, Store
 
 T = TypeVar("T")
 
@@ -38,6 +38,9 @@ class ObjectStore(Store):
     @abstractmethod
     def connect(self) -> FileSystem: ...
 
+    @abstractmethod
+    def delete_prefix(self, path: str) -> None: ...
+
     def client(self, make: Callable[[], T]) -> T:
         """What `make` returns, made once in each process: connections do not survive a fork."""
         key = (os.getpid(), make.__name__)
@@ -55,19 +58,6 @@ class ObjectStore(Store):
     def location(self, path: str) -> str:
         query = f"?{urlencode(self.options, safe=':/')}" if self.options else ""
         return f"{self.scheme}://{path}{query}"
-
-    def read(self, path: str, offset: int, length: int | None) -> bytes:
-        try:
-            with self.filesystem().open_input_file(path) as file:
-                available = max(0, file.size() - offset)
-                wanted = available if length is None else min(length, available)
-                data = file.read_at(wanted, offset) if wanted else b""
-        except FileNotFoundError:
-            self._confirm_bucket()
-            raise Absent from None
-        if len(data) != wanted:
-            raise OSError(f"received {len(data)} of {wanted} bytes")
-        return data
 
     def size(self, path: str) -> int:
         info = self.filesystem().get_file_info(path)
@@ -99,23 +89,10 @@ class ObjectStore(Store):
                         stream.flush()
                         unsent = 0
 
-    def list(self, path: str, recursive: bool) -> list[Entry]:
-        selector = FileSelector(path, allow_not_found=True, recursive=recursive)
-        found = self.filesystem().get_file_info(selector)
-        if not found:
-            self._confirm_bucket()
-        return [
-            Entry(info.path[len(path) + 1 :].rstrip("/"), info.type == FileType.Directory, info.size or 0)
-            for info in found
-        ]
-
     def delete_tree(self, path: str) -> None:
         if path == self.bucket:
             raise StorageError(f"refusing to delete the whole bucket {self.location(path)}")
-        try:
-            self.filesystem().delete_dir(path)
-        except FileNotFoundError:
-            self._confirm_bucket()
+        self.delete_prefix(path)
 
     def may_pass(self, error: Exception) -> bool:
         return not any(word in str(error) for word in self.refusals)

@@ -4,8 +4,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pyarrow.fs import AwsStandardS3RetryStrategy, FileSystem, S3FileSystem, resolve_s3_region
+from pyarrow.fs import (
+    AwsDefaultS3RetryStrategy,
+    FileSelector,
+    FileSystem,
+    FileType,
+    S3FileSystem,
+    resolve_s3_region,
+)
 
+from elastic.runs.stores.base import Absent, Entry
 from elastic.runs.stores.objects import ObjectStore
 
 _CONNECT_TIMEOUT, _SILENCE_TIMEOUT = 5, 20
@@ -39,9 +47,38 @@ class S3Store(ObjectStore):
             connect_timeout=_CONNECT_TIMEOUT,
             request_timeout=_SILENCE_TIMEOUT,
             # One part of a large file may fail without the whole being sent again.
-            retry_strategy=AwsStandardS3RetryStrategy(max_attempts=3),
+            retry_strategy=AwsDefaultS3RetryStrategy(max_attempts=2),
             allow_delayed_open=True,
         )
+
+    def read(self, path: str, offset: int, length: int | None) -> bytes:
+        try:
+            with self.filesystem().open_input_file(path) as file:
+                available = max(0, file.size() - offset)
+                wanted = available if length is None else min(length, available)
+                data = file.read_at(wanted, offset) if wanted else b""
+        except FileNotFoundError:
+            self._confirm_bucket()
+            raise Absent from None
+        if len(data) != wanted:
+            raise OSError(f"received {len(data)} of {wanted} bytes")
+        return data
+
+    def list(self, path: str, recursive: bool) -> list[Entry]:
+        selector = FileSelector(path, allow_not_found=True, recursive=recursive)
+        found = self.filesystem().get_file_info(selector)
+        if not found:
+            self._confirm_bucket()
+        return [
+            Entry(info.path[len(path) + 1 :].rstrip("/"), info.type == FileType.Directory, info.size or 0)
+            for info in found
+        ]
+
+    def delete_prefix(self, path: str) -> None:
+        try:
+            self.filesystem().delete_dir(path)
+        except FileNotFoundError:
+            self._confirm_bucket()
 
     def create(self, path: str, data: bytes) -> bool:
         client = self.client(self._boto)

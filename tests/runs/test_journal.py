@@ -1,0 +1,111 @@
+"""The journal's order, and what it says is still the run."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic.errors import DamagedRunError, LeaseLostError, NewerFormatError
+from elastic.runs.events import AttemptBegan, Extended, Restored, Rewound, RunEnded, SetAside
+from elastic.runs.journal import History, JournalEntry
+from elastic.runs.lease import Lease
+from elastic.runs.run import Run
+
+
+def history_of(*events) -> History:
+    return History(JournalEntry(generation=1, event=event) for event in events)
+
+
+def restored(attempt: int, step: int) -> Restored:
+    return Restored(attempt=attempt, step=step, checkpoint=None, workers=[])
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 6), st.none() | st.floats(0, 1)), max_size=8))
+def test_the_lineage_is_the_work_that_the_weights_have_in_them(attempts):
+    events, done, in_the_weights = [], set(), []
+    for attempt, (restore_at, steps, rewind_to) in enumerate(attempts, start=1):
+        del in_the_weights[round(restore_at * len(in_the_weights)) :]
+        events.append(restored(attempt, len(in_the_weights)))
+        for _ in range(steps):
+            in_the_weights.append((attempt, len(in_the_weights) + 1))
+        done.update(in_the_weights)
+        if rewind_to is not None:
+            del in_the_weights[round(rewind_to * len(in_the_weights)) :]
+            events.append(Rewound(attempt=attempt, step=len(in_the_weights)))
+
+    history = history_of(*events)
+    assert {work for work in done if history.on_lineage(*work)} == set(in_the_weights)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        AttemptBegan(attempt=2, workers=1, reason="resume"),
+        Extended(at_step=10, steps=20, rewarm=0),
+        Rewound(attempt=1, step=5),
+    ],
+)
+def test_an_end_holds_until_the_run_goes_on(later):
+    end = RunEnded(state="finished", step=10)
+    assert history_of(end, SetAside(checkpoint="a", cause="torn")).ended == end
+    assert history_of(end, later).ended is None
+
+
+def test_amendments_add_up():
+    history = history_of(
+        Rewound(attempt=1, step=4, skip=[6], automatic=True),
+        Extended(at_step=10, steps=20, rewarm=0),
+        Rewound(attempt=2, step=4, skip=[7, 8]),
+        Extended(at_step=20, steps=30, rewarm=0),
+    )
+    assert (history.total_steps(10), history.skipped_steps, history.rollbacks) == (30, {6, 7, 8}, 1)
+    assert History().total_steps(10) == 10
+
+
+def test_an_entry_from_a_replaced_driver_is_ignored():
+    began = JournalEntry(generation=2, event=AttemptBegan(attempt=2, workers=1, reason="driver_lost"))
+    stale = JournalEntry(generation=1, event=RunEnded(state="failed", step=3))
+    assert History([began, stale]).events == [began.event]
+
+
+def test_writers_at_once_lose_no_entry_and_share_no_attempt_number(storage):
+    with Lease.acquire(Run(storage)), ThreadPoolExecutor(3) as pool:
+        numbers = list(pool.map(lambda _: Run(storage).begin_attempt(1, 1, "error"), range(6)))
+    assert sorted(numbers) == [event.attempt for event in Run(storage).history().events] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_worker_of_a_replaced_attempt_cannot_write(run):
+    with Lease.acquire(run):
+        for _ in range(2):
+            run.begin_attempt(1, 1, "hang")
+        for write in (
+            lambda: run.check_writer(1, 1),
+            lambda: run.append(restored(1, 0), 1),
+            lambda: run.append(Rewound(attempt=1, step=0, automatic=True), 1),
+        ):
+            with pytest.raises(LeaseLostError, match="attempt 2"):
+                write()
+        run.check_writer(1, 2)
+    assert len(run.history().events) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        (None, DamagedRunError),
+        (b"", DamagedRunError),
+        (b'{"format": 1, "generation": 1, "event": {"kind": "?"}}', DamagedRunError),
+        (b'{"format": 2}', NewerFormatError),
+    ],
+)
+def test_a_decision_that_cannot_be_read_is_never_passed_over(run, content, error):
+    with Lease.acquire(run):
+        for _ in range(2):
+            run.begin_attempt(1, 1, "error")
+    if content is None:
+        run.folder.delete("journal/00000001.json")
+    else:
+        run.folder.write("journal/00000001.json", content)
+    with pytest.raises(error, match=r"00000001\.json"):
+        Run(run.location).history()

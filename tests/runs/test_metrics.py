@@ -1,0 +1,119 @@
+"""Rows from the recorder to the reader."""
+
+import math
+import threading
+
+import numpy as np
+import pytest
+
+from elastic.errors import NewerFormatError, StorageError
+from elastic.runs.events import Restored
+from elastic.runs.lease import Lease
+from elastic.runs.metrics import MetricsReader, Segment, list_segments, read_metrics, write_segment
+from elastic.runs.progress import read_progress
+from elastic.runs.recorder import Recorder
+from elastic.runs.run import Run
+
+
+def record(recorder: Recorder, steps: range, **fields) -> None:
+    for step in steps:
+        recorder.step({"step": step, "loss": 1 / step, **fields})
+        recorder.flush()
+
+
+def test_rows_keep_full_precision_and_hold_null_for_what_is_not_finite(storage):
+    run = Run(storage)
+    with Recorder(run, 1, 0, 10) as recorder:
+        recorder.step({"step": 1, "loss": 0.1 + 0.2, "lr": np.float32(0.1), "losses": {"a": math.nan}})
+        recorder.flush()
+        recorder.step({"step": 1, "eval_loss": math.inf})
+    expected = {"step": 1, "loss": 0.1 + 0.2, "lr": float(np.float32(0.1)), "losses": {"a": None}}
+    assert read_metrics(run) == [expected | {"eval_loss": None}]
+
+
+def test_a_replayed_step_appears_once_and_a_replaced_attempt_adds_nothing(run):
+    reader = MetricsReader(run)
+    with Lease.acquire(run), Recorder(run, 1, 0, 10) as first, Recorder(run, 2, 2, 10) as second:
+        record(first, range(1, 6), workers=2, eval_loss=9.0)
+        assert len(reader.read()) == 5
+        run.append(Restored(attempt=2, step=2, checkpoint=None, workers=[]), 1)
+        record(second, range(3, 5), workers=1)
+        record(first, range(6, 8), workers=2)
+
+    rows = read_metrics(run)
+    assert [(row["step"], row["workers"]) for row in rows] == [(1, 2), (2, 2), (3, 1), (4, 1)]
+    assert "eval_loss" not in rows[2]
+    assert reader.read() == rows
+    assert read_progress(run).step == 4
+
+
+def test_segments_stay_few_and_a_reader_never_sees_a_hole_while_they_merge(run):
+    done, seen = threading.Event(), []
+
+    def read_on() -> None:
+        reader = MetricsReader(run)
+        while not done.wait(0.002):
+            seen.append([row["step"] for row in reader.read()])
+
+    thread = threading.Thread(target=read_on)
+    thread.start()
+    with Recorder(run, 1, 0, 200) as recorder:
+        for step in range(1, 201):
+            record(recorder, range(step, step + 1))
+            recorder.merge()
+    done.set()
+    thread.join()
+
+    assert seen and all(steps == list(range(1, len(steps) + 1)) for steps in seen)
+    assert [row["step"] for row in read_metrics(run)] == list(range(1, 201))
+    assert len(list_segments(run.folder / "metrics")) < 16
+
+
+def test_what_a_killed_merge_left_is_read_once_and_tidied_by_the_next_attempt(run):
+    folder = run.folder / "metrics"
+    rows = [{"step": step} for step in (1, 2, 3)]
+    write_segment(folder, Segment(1, 1, 2), rows[:2])
+    write_segment(folder, Segment(1, 2, 2), rows[1:2])
+    write_segment(folder, Segment(1, 3, 3), rows[2:])
+    assert read_metrics(run) == rows
+    with Recorder(run, 2, 3, 10) as recorder:
+        recorder.merge()
+    assert list_segments(folder) == [Segment(1, 1, 3)]
+    assert read_metrics(run) == rows
+
+
+def test_an_outage_fails_the_flush_but_not_the_step_and_loses_no_row(s3, monkeypatch):
+    monkeypatch.setenv("ELASTIC_STORAGE_PATIENCE", "0")
+    run = Run(s3.location)
+    with Recorder(run, 1, 0, 10) as recorder:
+        s3.proxy.fail_all("lose_reply")
+        with pytest.raises(StorageError):
+            record(recorder, range(1, 2))
+        recorder.step({"step": 2})
+        s3.proxy.heal()
+        recorder.flush()
+        assert [row["step"] for row in read_metrics(run)] == [1, 2]
+
+
+def test_a_damaged_line_costs_only_its_row_and_is_reported(run, caplog):
+    folder, segment = run.folder / "metrics", Segment(1, 1, 1)
+    write_segment(folder, segment, [{"step": step} for step in (1, 2, 3)])
+    folder.write(segment.name, folder.read(segment.name).replace(b'{"step":2}', b'{"st\xff'))
+    assert read_metrics(run) == [{"step": 1}, {"step": 3}]
+    assert segment.name in caplog.text
+
+    folder.write(segment.name, b'{"format": 2}\n')
+    with pytest.raises(NewerFormatError):
+        read_metrics(run)
+
+
+def test_progress_holds_the_newest_step_and_numbered_notices(run):
+    assert read_progress(run) is None
+    with Recorder(run, 1, 4, 10) as recorder:
+        record(recorder, range(5, 7), tokens=100)
+        recorder.notice("saved step 6")
+        recorder.notice("a checkpoint is damaged", "warning")
+    progress = read_progress(run)
+    assert (progress.step, progress.total, progress.loss) == (6, 10, 1 / 6)
+    assert progress.tokens_per_second * progress.seconds_per_step == pytest.approx(100)
+    assert [(notice.number, notice.level) for notice in progress.notices] == [(1, "info"), (2, "warning")]
