@@ -1,0 +1,10 @@
+# The image for jobs/rayjob.yaml. PyTorch's wheels bring their own CUDA libraries.
+FROM python:3.11-slim
+# KubeRay's probes call wget; Triton needs a C compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+WORKDIR /opt/elastic
+COPY pyproject.toml constraints.txt README.md ./
+COPY elastic elastic
+RUN pip install --no-cache-dir --constraint constraints.txt . && rm -r elastic build
+COPY jobs jobs
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
