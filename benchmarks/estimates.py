@@ -1,6 +1,7 @@
 """`elastic check`'s estimates of memory and checkpoint size, beside measured runs on CPU workers (Linux).
 
 A worker's measured memory is its peak resident size, less that of a worker with a model of almost no size.
+That includes what glibc keeps of freed tensors; with MALLOC_MMAP_THRESHOLD_=131072 it keeps almost none.
 """
 
 import argparse
@@ -84,29 +85,31 @@ def peak_of_workers(config: Any) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=768, help="of the 8-layer GPT-2")
-    parser.add_argument("--seq-len", type=int, default=64)
+    parser.add_argument("--width", type=int, default=512, help="of the 8-layer GPT-2")
+    parser.add_argument("--seq-len", type=int, default=16)
     parser.add_argument("--case", action="append", choices=CASES, help="the default is all")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "corpus.txt").write_text("\n".join(topics.values()), encoding="utf-8")
         floor = peak_of_workers(config_for(folder, "floor", 8, "stage 2", options.seq_len))
-        print(f"a worker with almost no model: {floor / 1e6:.0f} MB\n")
-        print("| Run | Workers | Memory, estimated (MB) | Measured | Checkpoint, estimated (MB) | Measured |")
-        print("|---|---|---|---|---|---|")
+        lines = [
+            f"a worker with almost no model: {floor / 1e6:.0f} MB\n",
+            "| Run | Workers | Memory, estimated (MB) | Measured | Checkpoint, estimated (MB) | Measured |",
+            "|---|---|---|---|---|---|",
+        ]
         for case in options.case or CASES:
             config = config_for(folder, "case", options.width, case, options.seq_len)
             found, run = preflight(config), Run(config.run_location)
             memory = peak_of_workers(config) - floor
             latest = Catalog(run).latest()
             stored = sum(entry.size for entry in latest.folder.list(recursive=True) if not entry.is_dir)
-            print(
+            lines.append(
                 f"| {case} | {found.memory.workers} | {found.memory.total / 1e6:.0f} | {memory / 1e6:.0f} "
-                f"| {found.disk.checkpoint_bytes / 1e6:.1f} | {stored / 1e6:.1f} |",
-                flush=True,
+                f"| {found.disk.checkpoint_bytes / 1e6:.1f} | {stored / 1e6:.1f} |"
             )
             run.folder.delete_all()
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class DataConfig(Section):
     """Read every file as this. The default goes by each file's name and first bytes."""
     encoding: str | None = None
     """The encoding of text files that have no byte-order mark, such as `cp1252`. The default is UTF-8."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = None
     """What separates the columns of CSV and TSV files. The default is the one in the header."""
     quoting: bool | None = None
     """Whether double quotes in CSV and TSV files enclose a cell. The default is yes for CSV, and goes by the
@@ -78,6 +78,15 @@ class DataConfig(Section):
     @classmethod
     def _one_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_a_delimiter(cls, text: str | None) -> str | None:
+        if text in ("tab", "\\t"):
+            return "\t"
+        if text is not None and (len(text) != 1 or text in '"\r\n'):
+            raise ValueError(f"{text!r} cannot separate columns; give one character, or tab")
+        return text
 
     @field_validator("encoding")
     @classmethod

@@ -1,8 +1,10 @@
 """One pass over a set's files: read, encode, check and write, a batch at a time."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +32,18 @@ class _Batch:
     bytes_done: int = 0
 
 
+@contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    """Rows pile up fast enough to set off full collections, each a walk over all that torch has imported."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @dataclass
 class Tokeniser:
     files: Sequence[DataFile]
@@ -42,13 +56,15 @@ class Tokeniser:
 
     def write_to(self, writer: StoreWriter, on_bytes: Callable[[int], None]) -> Findings:
         # Tokenizers release the GIL, so reading and writing go on beside them. An encoder sees one thread.
-        with ThreadPoolExecutor(1, thread_name_prefix="encode") as thread:
+        with _collecting_by_hand(), ThreadPoolExecutor(1, thread_name_prefix="encode") as thread:
             waiting: list[tuple[_Batch, Future[Sequence[Document | Unusable | Malformed]]]] = []
 
             def write_oldest() -> None:
                 batch, results = waiting.pop(0)
                 self._write(writer, batch, results.result())
                 on_bytes(batch.bytes_done)
+                del batch, results
+                gc.collect(1)
 
             for batch in self._batches():
                 waiting.append((batch, thread.submit(self.encoder.encode, batch.rows)))

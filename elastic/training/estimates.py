@@ -1,6 +1,7 @@
 """What a run will need of memory and disk, from its config and its model's shapes."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 from pydantic import BaseModel, computed_field
@@ -11,6 +12,9 @@ from elastic.training.engine.settings import deepspeed_settings
 from elastic.training.model import DTYPES, persistent_buffers
 
 _FP32 = 4
+_EXCHANGE_ELEMENTS = 1 << 22
+# DeepSpeed steps a whole shard at once at stage 2, and a sub-group at a time at stage 3.
+_STEP_ELEMENTS = {2: sys.maxsize, 3: 10**9}
 
 
 @dataclass(frozen=True)
@@ -109,8 +113,16 @@ def estimate_memory(
     if stage == 3:
         gathered = size.largest + zero["stage3_prefetch_bucket_size"]
         weights += width * min(int(gathered), size.trainable + size.frozen) * (workers > 1)
-    if not config.train.exact:
-        gradients += _FP32 * (int(zero["reduce_bucket_size"]) + size.trainable * (stage == 1))
+    bucket = _FP32 * int(zero["reduce_bucket_size"])
+    if config.train.exact:
+        gradients += 2 * width * min(size.trainable, _EXCHANGE_ELEMENTS + size.largest) * (workers > 1)
+    elif stage == 1:
+        gradients += _FP32 * size.trainable + bucket
+    elif stage > 1:
+        # A bucket is copied to be reduced. The step copies the shard, but by then the activations are gone.
+        gradients += bucket + max(bucket, min(gradients, _FP32 * _STEP_ELEMENTS[stage]) - (activations or 0))
+    elif width == _FP32:
+        gradients += bucket
     return Memory(
         workers=workers,
         on_gpu=on_gpu,

@@ -99,7 +99,9 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
     )
 
 
-def _data_size(sets: Sequence[PreparedSet], samples: Sequence[int], epochs: Sequence[float] = ()) -> DataSize:
+def _data_size(
+    sets: Sequence[PreparedSet], samples: Sequence[int], epochs: Sequence[float | None] = ()
+) -> DataSize:
     return DataSize(
         documents=sum(one.documents for one in sets),
         tokens=sum(one.tokens for one in sets),

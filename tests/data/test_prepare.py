@@ -213,6 +213,7 @@ def test_named_sets_keep_their_names_weights_and_columns_and_each_gives_an_eval_
         ({"train": [{"name": "b", "files": "b", "weight": 1}], "mixing": "size"}, "would ignore the weight"),
         ({"train": [{"name": "b", "files": "a"}, {"name": "b", "files": "b"}]}, "2 sets named b"),
         ({"train": "a", "eval": [{"name": "b", "files": "b", "weight": 1}]}, "eval sets count by size"),
+        ({"train": "a", "delimiter": '"'}, "cannot separate columns"),
         ({"train": "a", "encoding": "rot13"}, "not a text encoding"),
     ],
 )

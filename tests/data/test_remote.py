@@ -10,13 +10,12 @@ from elastic.data import cache, files
 from elastic.errors import ConfigError, DataError, StorageError
 from elastic.runs.storage import Folder
 from tests.support.data import prepare, prepare_whole, texts
-from tests.support.s3 import s3, s3_port  # noqa: F401
 
 LINES = [f"document number {n}" for n in range(300)]
 
 
 @pytest.fixture
-def bucket(s3, tmp_path, monkeypatch):  # noqa: F811
+def bucket(s3, tmp_path, monkeypatch):
     """Three shards in three forms, under `corpus`."""
     monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "node"))
     corpus = Folder(s3.location) / "corpus"
@@ -83,3 +82,12 @@ def test_a_credential_in_a_data_path_is_refused_and_not_repeated(bucket, tmp_pat
     with pytest.raises(ConfigError) as refusal:
         prepare(tmp_path, "s3://key:hunter2@bucket/corpus/*.txt")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_data_and_stores_work_on_google_storage_too(gcs, tmp_path, monkeypatch):
+    monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "node"))
+    Folder(gcs.location).write("corpus/a.txt", "\n".join(LINES).encode())
+    for pattern in ("corpus/*.txt", "corpus/a.txt"):
+        prepared = prepare_whole(f"{gcs.location}/runs", f"{gcs.location}/{pattern}")
+        shutil.rmtree(tmp_path / "node")
+        assert texts(prepared) == LINES

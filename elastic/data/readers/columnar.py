@@ -60,6 +60,8 @@ def _seekable(source: Source, form: str) -> Iterator[BinaryIO]:
         else:
             source.raw.seek(0)
             yield source.raw
+    except MemoryError as error:
+        raise source.error(None, "is damaged, or has a batch too large for memory; write it again") from error
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise source.error(None, f"not a whole {form} file ({cause}); copy or write it again") from error

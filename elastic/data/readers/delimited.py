@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from elastic.data.readers.fields import FieldError
 from elastic.data.readers.source import NumberedRow, Source
@@ -76,7 +77,7 @@ def _find_header(source: Source, usual: str) -> _Header | None:
     top = list(islice(((number, line) for number, line in source.lines() if line.strip()), _HEADER_WITHIN))
     if not top:
         return None
-    stated = re.fullmatch(r'"?sep=(.)"?', top[0][1], re.IGNORECASE)
+    stated = re.fullmatch(r'"?sep=([^"])"?', top[0][1], re.IGNORECASE)
     delimiters = source.config.delimiter or (stated[1] if stated else usual + _DELIMITERS.replace(usual, ""))
     headers = []
     for number, line in top:
@@ -146,7 +147,7 @@ def _parse(source: Source, header: _Header, quoted: bool) -> Iterator[tuple[int,
                     raise _BadQuoting(first, "a quote is not closed within data.max_row_bytes")
                 yield line + "\n"
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
         for cells in csv.reader(
             lines(),
@@ -154,7 +155,7 @@ def _parse(source: Source, header: _Header, quoted: bool) -> Iterator[tuple[int,
             quoting=quoting,
             skipinitialspace=header.is_spaced,
             strict=True,
-        ):  # type: ignore[arg-type]
+        ):
             yield first, cells, "\n".join(taken)
             taken.clear()
     except csv.Error as error:

@@ -38,7 +38,7 @@ _MARKS = {
 }
 # Decoding runs a block ahead of the lines. Leaving a mark that no text can hold shows which line was bad.
 _UNDECODABLE = "elastic-undecodable"
-codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 class Source:
