@@ -39,17 +39,20 @@ class TaskConformance:
     exact_precision: ClassVar[str] = "fp32"
 
     @pytest.fixture(scope="class")
-    def trials(self, config: ConfigSource, tmp_path_factory: pytest.TempPathFactory) -> "_Trials":
+    @classmethod
+    def trials(cls, config: ConfigSource, tmp_path_factory: pytest.TempPathFactory) -> "_Trials":
         return _Trials(load_config(config), tmp_path_factory.mktemp("conformance"))
 
     @pytest.fixture(scope="class")
-    def undisturbed(self, trials: "_Trials") -> RunConfig:
+    @classmethod
+    def undisturbed(cls, trials: "_Trials") -> RunConfig:
         config = trials.config("undisturbed")
         train_locally(config, workers=2)
         return config
 
     @pytest.fixture(scope="class")
-    def killed(self, trials: "_Trials") -> RunConfig:
+    @classmethod
+    def killed(cls, trials: "_Trials") -> RunConfig:
         config = trials.config("killed")
         _train_until_killed(config, workers=2)
         return config
@@ -143,7 +146,8 @@ def _assert_same_run(config: RunConfig, reference: RunConfig, tolerance: float) 
         assert row["loss"] is not None, f"step {row['step']}: the loss is not finite"
         for field in ("step", "lr", "loss", "eval_loss"):
             found, wanted = row.get(field), expected.get(field)
-            assert found == pytest.approx(wanted, rel=tolerance, abs=tolerance), (
+            near = None if wanted is None else pytest.approx(wanted, rel=tolerance, abs=tolerance)
+            assert found == near, (
                 f"step {row['step']}: {field} is {found}, but {wanted} in an undisturbed run"
             )
     if not tolerance:

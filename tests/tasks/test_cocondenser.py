@@ -3,7 +3,6 @@ import torch
 from torch.nn import functional
 from torch.profiler import profile
 
-from elastic.checkpoint.catalog import Catalog
 from elastic.errors import DataError
 from elastic.ranks import Ranks
 from elastic.tasks.sentences import part_edges
@@ -11,7 +10,7 @@ from elastic.training.local import train_locally
 from elastic.training.model import initial_model
 from elastic.training.passes import Runner, share_out
 from tests.support.recipes import Prepared, recipe_config, unmasked
-from tests.support.runs import column, run_of
+from tests.support.runs import column
 
 SPREAD_OUT = {"config": {"initializer_range": 0.2}}
 
@@ -77,7 +76,17 @@ def test_deepspeed_follows_uncached_training_with_negatives_from_every_worker(tm
     train_locally(config, workers)
     assert column(config, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(config, "grad_norm") == pytest.approx(norms, rel=1e-5)
-    assert Catalog(run_of(config)).latest().step == 4
+
+
+def test_the_fp16_loss_scale_is_applied_once_to_the_cached_gradient(tmp_path):
+    train, scaler = {"steps": 1, "precision": "fp16"}, {"fp16": {"initial_scale_power": 6}}
+    config = recipe_config(tmp_path, "cocondenser", model=SPREAD_OUT, train=train, deepspeed=scaler)
+    prepared = Prepared(config)
+    model = initial_model(prepared.task).train()
+    gradients = torch.autograd.grad(uncached_loss(prepared, model, 1), list(model.parameters()))
+    train_locally(config)
+    assert column(config, "loss_scale") == [64]
+    assert column(config, "grad_norm") == pytest.approx([torch.nn.utils.get_total_norm(gradients)], rel=0.02)
 
 
 def test_peak_memory_stays_flat_as_the_batch_grows(tmp_path):

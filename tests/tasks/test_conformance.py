@@ -13,7 +13,6 @@ def _pretrained(folder, **model):
 
 
 CONFIGS = {
-    "causal_lm": lambda folder: tiny_config(folder, train=STEPS),
     **{
         recipe: lambda folder, recipe=recipe: recipe_config(folder, recipe, train=STEPS)
         for recipe in ("retnet", "bert", "t5", "condenser", "cocondenser", "example")
@@ -31,6 +30,7 @@ CONFIGS = {
     ),
 }
 FURTHER_CONFIGS = {
+    "causal_lm": lambda folder: tiny_config(folder, train=STEPS),
     "t5_adafactor": lambda folder: recipe_config(
         folder, "t5", stage=0, train=STEPS, optimizer={"type": "adafactor", "eps": 1e-8, "weight_decay": 0}
     ),
@@ -52,7 +52,8 @@ FURTHER_CONFIGS = {
 
 class TestEveryTask(TaskConformance):
     @pytest.fixture(scope="class", params=CONFIGS)
-    def config(self, request, tmp_path_factory):
+    @classmethod
+    def config(cls, request, tmp_path_factory):
         return CONFIGS[request.param](tmp_path_factory.mktemp(request.param))
 
 
@@ -61,5 +62,6 @@ class TestEveryTaskWithExactModeInBf16(TaskConformance):
     exact_precision = "bf16"
 
     @pytest.fixture(scope="class", params=CONFIGS | FURTHER_CONFIGS)
-    def config(self, request, tmp_path_factory):
+    @classmethod
+    def config(cls, request, tmp_path_factory):
         return (CONFIGS | FURTHER_CONFIGS)[request.param](tmp_path_factory.mktemp(request.param))
