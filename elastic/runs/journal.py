@@ -72,14 +72,15 @@ class History:
     def horizon(self, attempt: int) -> float:
         """The last step of `attempt` that nothing later has undone; infinite if none has been."""
         if attempt not in self._horizons:
-            steps = (
-                event.step
-                for event in self.events
-                if (isinstance(event, Restored) and event.attempt > attempt)
-                or (isinstance(event, Rewound) and event.attempt >= attempt)
-            )
+            steps = (step for last_undone, step in self._undoings if attempt <= last_undone)
             self._horizons[attempt] = min(steps, default=math.inf)
         return self._horizons[attempt]
+
+    @cached_property
+    def _undoings(self) -> list[tuple[int, int]]:
+        """Pairs of an attempt and a step: what attempts up to that one did past that step was undone."""
+        restores = [(event.attempt - 1, event.step) for event in self.events if isinstance(event, Restored)]
+        return restores + [(event.attempt, event.step) for event in self.events if isinstance(event, Rewound)]
 
 
 class Journal:

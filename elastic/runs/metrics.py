@@ -84,9 +84,12 @@ class MetricsReader:
                 listed = list_segments(folder)
                 continue
             # A listing that runs during a merge may see neither the parts nor the whole.
-            if _has_gap(segments) and (again := list_segments(folder)) != listed:
-                listed = again
-                continue
+            if _has_gap(segments):
+                if (again := list_segments(folder)) != listed:
+                    listed = again
+                    continue
+                if new:
+                    log.warning("%s lacks a segment, so some steps have no row", folder)
             self._rows = {segment: self._rows[segment] for segment in segments}
             return
         raise StorageError(f"{folder} kept changing while it was being read")
@@ -110,7 +113,11 @@ def merge_segments(folder: Folder, parts: Sequence[Segment]) -> Segment:
         if _has_gap(needed, start=whole.first):
             raise DamagedRunError(f"a segment within {folder / whole.name} is missing")
         contents = folder.read_many(part.name for part in needed)
-        bodies = [data.partition(b"\n")[2] for data in contents]
+        bodies = []
+        for part, data in zip(needed, contents, strict=True):
+            header, _, body = data.partition(b"\n")
+            parse(Stored, header, folder / part.name)
+            bodies.append(body)
         folder.write(whole.name, [Stored().to_bytes(), *bodies])
     for part in parts:
         if part != whole:

@@ -3,7 +3,6 @@
 import os
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -164,8 +163,10 @@ class Run:
 
 
 def _nearest_existing(path: Path) -> Path:
-    for candidate in (path, *path.parents):
-        with suppress(OSError):
-            candidate.lstat()
-            return candidate
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return _nearest_existing(path.parent)
+    except OSError:
+        pass  # Such as a name that is too long: the probe will meet the same error, and report it.
     return path

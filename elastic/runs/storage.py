@@ -101,8 +101,8 @@ class Folder:
     def write(self, name: str, data: bytes | Sequence[bytes | memoryview], *, durable: bool = True) -> None:
         """Replace the file, or leave it as it was. Unless `durable`, a power cut may tear it."""
         path = self._path_to_change(name)
-        views = map(memoryview, [data] if isinstance(data, bytes | bytearray | memoryview) else data)
-        parts = [view.cast("B") for view in views if view.nbytes]
+        pieces = [data] if isinstance(data, bytes | bytearray | memoryview) else data
+        parts = [view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes]
         self._store.persist("write", path, lambda: self._store.write(path, parts, durable))
 
     def create(self, name: str, data: bytes) -> bool:

@@ -102,6 +102,9 @@ def test_a_damaged_line_costs_only_its_row_and_is_reported(run, caplog):
     assert read_metrics(run) == [{"step": 1}, {"step": 3}]
     assert segment.name in caplog.text
 
+    write_segment(folder, Segment(1, 3, 3), [{"step": 9}])
+    assert read_metrics(run)[-1] == {"step": 9} and "lacks a segment" in caplog.text
+
     folder.write(segment.name, b'{"format": 2}\n')
     with pytest.raises(NewerFormatError):
         read_metrics(run)
