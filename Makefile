@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install corpus demo lint test test-long test-ray-up test-gpu
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+corpus: demo/corpus.txt
+
+demo/corpus.txt: scripts/corpus.py
+	$(PYTHON) scripts/corpus.py $@
+
+demo: install corpus
+	$(BIN)/python scripts/demo.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	scripts/offline $(BIN)/pytest $(ARGS)
+
+test-long: install
+	scripts/offline $(BIN)/pytest -m long $(ARGS)
+
+# Needs root, an SSH server and rsync. It fails without them, where `make test-long` would skip it.
+test-ray-up: install
+	ELASTIC_TEST_RAY_UP=1 scripts/offline $(BIN)/pytest -m long tests/cluster/test_ray_up.py $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(ARGS)
