@@ -48,9 +48,9 @@ class Follower:
         if self._thread is None and status.state == "finished":
             line = f"{status.location} is already {line}"
         if status.detail:
-            line += f" ({status.detail})"
+            line += f" ({status.detail.removeprefix(f'{status.state} ')})"
         if status.eval_loss is not None:
-            line += f", eval loss {units.loss(status.eval_loss)}"
+            line += f", last eval loss {units.loss(status.eval_loss)}"
         self._terminal.say(line if status.state == "finished" else f"{line}; the same command goes on")
 
     def _follow(self, run: Run) -> None:

@@ -176,6 +176,7 @@ class Conversion:
     def _schedule(self) -> None:
         kind = self._take("lr_scheduler_type", "linear")
         options = self._take("lr_scheduler_kwargs", {})
+        options = parse_value(options, "lr_scheduler_kwargs") if isinstance(options, str) else options
         if not isinstance(options, dict):
             raise ConfigError(f"lr_scheduler_kwargs is {options!r}, but should be JSON with keys and values")
         options, ratio = dict(options), self._number("warmup_ratio", 0)
@@ -196,10 +197,12 @@ class Conversion:
             options.pop("power", None)
             schedule["final_lr"] = options.pop("lr_end", 1e-7)
         elif kind == "cosine_with_min_lr":
-            floor = options.pop("min_lr", None) or options.pop("min_lr_rate", 0) * self._get("optimizer.lr")
+            floor = options.pop("min_lr", None) or self._number("min_lr_rate", 0, options) * self._get(
+                "optimizer.lr"
+            )
             schedule.update(type="cosine", final_lr=floor)
         elif kind == "warmup_stable_decay":
-            floor = options.pop("min_lr_ratio", 0) * self._get("optimizer.lr")
+            floor = self._number("min_lr_ratio", 0, options) * self._get("optimizer.lr")
             schedule.update(
                 type="wsd", decay=options.pop("num_decay_steps", 0.1), start_lr=floor, final_lr=floor
             )
@@ -220,7 +223,7 @@ class Conversion:
 
     def _cadence(self, ours: str, theirs: str, default: str | bool) -> None:
         strategy = self._take(f"{theirs}_strategy", default)
-        usual = self._left.get("logging_steps", 500) if theirs == "eval" else 500
+        usual = self._number("logging_steps", 500, dict(self._left)) if theirs == "eval" else 500
         steps = self._number(f"{theirs}_steps", usual)
         if strategy == "epoch":
             self._set(ours, "epoch")
@@ -245,10 +248,10 @@ class Conversion:
     def _take(self, key: str, default: Any = None) -> Any:
         return self._left.pop(key, default)
 
-    def _number(self, key: str, default: float) -> Any:
-        value = self._take(key, default)
+    def _number(self, key: str, default: float, among: dict[str, Any] | None = None) -> Any:
+        value = (self._left if among is None else among).pop(key, default)
         number = parse_value(value, key) if isinstance(value, str) else value
-        if type(number) in (int, float):
+        if type(number) in (int, float) and math.isfinite(number):
             return number
         self._refuse(key, value, "it is not a number")
         return default

@@ -10,7 +10,7 @@ from elastic.checkpoint.catalog import Catalog, Checkpoint
 from elastic.reports import units
 from elastic.reports.charts import Mark, Point, Series, chart
 from elastic.reports.status import RunStatus, read_status
-from elastic.runs.events import Extended, Rewound, SetAside
+from elastic.runs.events import Extended, Restored, Rewound, SetAside
 from elastic.runs.journal import History
 from elastic.runs.metrics import Row, read_metrics
 from elastic.runs.run import Run
@@ -23,6 +23,7 @@ _THROUGHPUT_POINTS = 200
 
 def render_report(run: Run) -> str:
     status, rows, kept = read_status(run), read_metrics(run), Catalog(run).kept()
+    history = run.history()
     style = (resources.files("elastic.reports") / "page.css").read_text(encoding="utf-8")
     config = json.dumps(run.require_record().config, indent=2, ensure_ascii=False)
     restarts = [
@@ -36,12 +37,12 @@ def render_report(run: Run) -> str:
         _figures(status, rows, kept),
         chart("Loss", "step", _losses(rows), restarts + _kept(kept, rows), y_scale="fit", wide=True),
         chart("Learning rate", "step", [rates]),
-        _workers(status),
+        _workers(status, history),
         chart("Tokens a second", "step", [speeds], restarts),
         _time_spent(status),
         _attempts(status),
         _checkpoints(kept),
-        _amendments(run.history()),
+        _amendments(history),
         f'<details class="wide"><summary>Original config</summary><pre>{escape(config)}</pre></details>',
     ]
     return (
@@ -116,15 +117,18 @@ def _throughput(rows: list[Row]) -> list[Point]:
     ]
 
 
-def _workers(status: RunStatus) -> str:
-    spans = [(one.began, one.ended or time.time(), one.workers) for one in status.attempts]
-    began, ended = (spans[0][0], spans[-1][1]) if spans else (0.0, 0.0)
+def _workers(status: RunStatus, history: History) -> str:
+    """Workers count from when they have restored, so that each recovery shows as a gap."""
+    ready = {event.attempt: event.time for event in history.events if isinstance(event, Restored)}
+    worked = [one for one in status.attempts if one.attempt in ready]
+    spans = [(ready[one.attempt], one.ended or time.time(), one.workers) for one in worked]
+    began, ended = (status.attempts[0].began, spans[-1][1]) if spans else (0.0, 0.0)
     unit, name = next((clock for clock in _CLOCKS if ended - began >= 3 * clock[0]), _CLOCKS[-1])
     points: list[Point] = []
     for start, end, workers in spans:
         left, right = max(0.0, start - began) / unit, max(0.0, end - began) / unit
         points += [(left, 0), (left, workers), (right, workers), (right, 0)]
-    if points and status.attempts[-1].ended is None:
+    if worked and worked[-1].ended is None:
         points.pop()
     return chart("Workers", f"{name} from the start", [Series("workers", "train", points)], y_scale="count")
 

@@ -1,12 +1,17 @@
+import contextlib
 import copy
 import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from elastic.config.deepspeed_schema import DeepSpeedFile
 from elastic.config.load import load_config, validate_section
 from elastic.config.schema import RunConfig
 from elastic.config.section import Section
+from elastic.config.validation import sections_in
 from elastic.errors import ConfigError
 from tests.support.configs import MINIMAL, minimal_config
 
@@ -25,10 +30,10 @@ def test_a_stored_config_reads_back_as_itself():
 
 
 def test_the_callers_mapping_is_left_alone_and_may_hold_paths():
-    given = MINIMAL | {"storage": Path("/runs"), "deepspeed": {"gradient_clipping": 0.5}}
-    before = copy.deepcopy(given)
-    assert load_config(given, ["train.steps=7"]).storage == "/runs"
-    assert given == before
+    mapping = MINIMAL | {"storage": Path("/runs"), "deepspeed": {"gradient_clipping": 0.5}}
+    before = copy.deepcopy(mapping)
+    assert load_config(mapping, ["train.steps=7"]).storage == "/runs"
+    assert mapping == before
 
 
 def test_overrides_set_values_lists_and_list_items_in_order():
@@ -116,3 +121,40 @@ def test_adafactor_is_refused_where_zero_would_flatten_its_matrices(stage):
     assert minimal_config("optimizer.type=adafactor").zero_stage == 0
     with pytest.raises(ConfigError, match=f"wrong at ZeRO stage {stage}.*flat partitions"):
         minimal_config("optimizer.type=adafactor", f"deepspeed.zero_optimization.stage={stage}")
+
+
+def keys_of(model, prefix=""):
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for section in sections_in(field.annotation):
+            yield from keys_of(section, f"{prefix}{name}.")
+
+
+KEYS = [*keys_of(RunConfig), *keys_of(DeepSpeedFile, "deepspeed.")]
+VALUES = [
+    "0",
+    "-1",
+    "2",
+    "0.5",
+    "1e999",
+    "x",
+    "auto",
+    "true",
+    "null",
+    "[]",
+    "[1, x]",
+    "{}",
+    "{a: [1]}",
+    "'1'",
+]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(VALUES)).map("=".join), min_size=1, max_size=3)
+)
+def test_any_value_under_any_key_gives_a_config_that_reads_back_or_a_config_error(overrides):
+    config = None
+    with contextlib.suppress(ConfigError):
+        config = minimal_config(*overrides, deepspeed="configs/deepspeed/zero2-auto.json")
+    assert config is None or load_config(config) == config
