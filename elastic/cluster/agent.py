@@ -23,10 +23,10 @@ _VISIBLE_WITHIN_SECONDS = 5
 
 
 class NodeAgent:
-    def __init__(self, cluster: ClusterConfig, cwd: str) -> None:
+    def __init__(self, cluster: ClusterConfig, cwd: str, has_workers: bool) -> None:
         enter_directory(cwd)
         self._raylet = psutil.Process(int(os.environ.get(PARENT_VARIABLE, os.getppid())))
-        if cluster.spot_notices:
+        if cluster.spot_notices and has_workers:
             threading.Thread(target=_drain_on_notice, args=(cluster,), daemon=True).start()
 
     def sees(self, location: str, token: str) -> bool:

@@ -163,7 +163,10 @@ class Attempt:
         )
         detail += f" at step {pulse.step} ({pulse.phase})" if pulse else ""
         return Failure(
-            "hang", detail + (f"; stacks are in {kept}" if kept else ""), ranks[0], pulse and pulse.step
+            "hang",
+            detail + (f"; stacks are in {kept}" if kept else ""),
+            ranks[0],
+            pulse.step if pulse else None,
         )
 
     def _names(self, nodes: Sequence[str]) -> str:

@@ -142,7 +142,7 @@ def connect(config: RunConfig, model_type: str, log: RunLog) -> Iterator[Connect
             runtime_env["py_executable"] = launcher_command(
                 os.environ.get(POOL_VARIABLE) or secrets.token_hex(8)
             )
-        stack.enter_context(train.helper_runtime_env(runtime_env))
+        stack.enter_context(train.placing_barriers())
         try:
             yield Connection(runtime_env, local)
         except ray.exceptions.RayError as error:

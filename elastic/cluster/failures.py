@@ -2,6 +2,7 @@
 
 import errno
 import traceback
+from pathlib import Path
 
 import ray.exceptions
 import torch
@@ -39,7 +40,9 @@ def describe_exception(error: BaseException, rank: int, step: int) -> Failure:
         f"rank {rank} {what}".rstrip(": "),
         rank,
         step,
-        origin=type(error).__name__ + "".join(f" {one.filename}:{one.lineno}" for one in frames[-1:]),
+        # Not the whole path: a task may run from its own folder on one node, and from a copy on another.
+        origin=type(error).__name__
+        + "".join(f" {Path(one.filename).name}:{one.lineno}" for one in frames[-1:]),
         traceback="".join(traceback.format_exception(error)),
         error=_portable(error) if kind == "final" else None,
     )

@@ -17,6 +17,7 @@ from typing import Any
 import ray
 
 from elastic.cluster.adapter import core
+from elastic.cluster.adapter.train import Layout
 from elastic.cluster.agent import NodeAgent
 from elastic.cluster.connection import Connection, worker_resources
 from elastic.cluster.policy.sizes import Room, largest_size, place, slots
@@ -63,6 +64,8 @@ class _Node:
 class Fleet:
     def __init__(self, config: RunConfig, run: Run, connection: Connection) -> None:
         self._config, self._run, self._connection = config, run, connection
+        # Ray deletes and unpacks a job's folder again for each further raylet on this machine.
+        self._cwd = os.getcwd()
         self._nodes: dict[str, _Node] = {}
         self._held: Counter[str] = Counter()
         self._strikes: Counter[str] = Counter()
@@ -131,6 +134,11 @@ class Fleet:
                 room = min(node.capacity, node.free + held if running else max(node.free, held))
                 rooms.append(Room(node.node_id, room, held > 0, self._strikes[node.node_id]))
         return place(rooms, self._config.cluster, self._config.train.micro_batches)
+
+    def layout(self, nodes: Sequence[str]) -> Layout:
+        # Ray starts nothing new on a draining node, though a driver there may have minutes left.
+        barrier_node = nodes[0] if self.draining([self._home]) else self._home
+        return Layout(nodes, barrier_node, self.worker, self._connection.runtime_env)
 
     def hold(self, nodes: Sequence[str]) -> None:
         self._held = Counter(nodes)
@@ -210,9 +218,12 @@ class Fleet:
 
     def _worth_an_agent(self) -> set[str]:
         """Ours, enough others to reach the largest size, and one spare. An agent keeps a node from idling."""
-        wanted = {self._home, *self._held}  # Ray Train's helper starts on the driver's node.
+        # Ray Train's barrier starts on the driver's node, and should start warm too.
+        wanted = {*self._held, *({self._home} - set(self.draining([self._home])))}
         others = [
-            one for one in self._nodes.values() if not one.draining and (one.free or self._held[one.node_id])
+            one
+            for one in self._nodes.values()
+            if not one.draining and (one.free or one.agent or self._held[one.node_id])
         ]
         others.sort(key=lambda one: (not self._held[one.node_id], one.agent is None, -one.free, one.node_id))
         missing, now = largest_size(self._config.cluster, self._config.train.micro_batches), time.monotonic()
@@ -229,7 +240,9 @@ class Fleet:
             "label_selector": core.on_node(node.node_id),
             "runtime_env": dict(self._connection.runtime_env),
         }
-        node.agent = _RemoteAgent.options(**options).remote(self._config.cluster, os.getcwd())
+        node.agent = _RemoteAgent.options(**options).remote(
+            self._config.cluster, self._cwd, node.capacity > 0
+        )
         self._ask(node, node.agent.sees.remote(self._config.run_location, self._token))
 
     def _ask(self, node: _Node, question: Any) -> None:
@@ -241,16 +254,17 @@ class Fleet:
         for question in answered:
             node = asked[question]
             try:
-                well, cause = ray.get(question), "does not see the run's folder"
+                well = ray.get(question)
                 node.unshared = not (well or node.checked)
-            except (ray.exceptions.RayError, StorageError) as error:
-                well, cause = False, f"cannot run elastic: {str(error).strip().splitlines()[-1]}"
+                cause = "does not see the run's folder" if node.unshared else None
+            except ray.exceptions.RayError as error:
+                well, cause = False, _cause_of_failed_start(error)
             node.question = None
             if well:
                 node.checked, node.problem, node.failed_starts = True, None, 0
                 continue
-            node.failed_starts += not node.checked
-            node.problem = "does not answer" if node.checked else cause
+            node.failed_starts += cause is not None
+            node.problem = cause or "does not answer"
             _log.warning("%s %s", self.name(node.node_id), node.problem)
             self._dismiss(node)
 
@@ -258,3 +272,11 @@ class Fleet:
         if node.agent is not None:
             ray.kill(node.agent)
         node.agent, node.question, node.checked = None, None, False
+
+
+def _cause_of_failed_start(error: Exception) -> str | None:
+    """None when the agent or its node has merely gone."""
+    raised = isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.RuntimeEnvSetupError)
+    if raised or getattr(error, "actor_init_failed", False):
+        return f"cannot run elastic: {str(error).strip().splitlines()[-1]}"
+    return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from elastic.cluster.adapter.train import AttemptTrainer, WorkerHandle
+from elastic.cluster.adapter.train import AttemptTrainer, Layout, WorkerHandle
 from elastic.cluster.connection import RAY_THREAD
 from elastic.cluster.policy.hangs import Hang, HangWatch, Pulse
 from elastic.cluster.worker import Assignment, request_pause, run_worker
@@ -40,19 +40,10 @@ class Group:
         self._placement_group: Any = None
         self._brisk_until = 0.0
 
-    def start(
-        self,
-        assignment: Assignment,
-        run: Run,
-        nodes: Sequence[str],
-        worker: Mapping[str, float],
-        runtime_env: Mapping[str, Any],
-    ) -> None:
+    def start(self, assignment: Assignment, run: Run, layout: Layout) -> None:
         def fit() -> None:
             try:
-                trainer = AttemptTrainer(
-                    lambda: run_worker(assignment), run, nodes, worker, runtime_env, self
-                )
+                trainer = AttemptTrainer(lambda: run_worker(assignment), run, layout, self)
                 self.outcome = trainer.fit().return_value
             except BaseException as error:
                 self.crash = error

@@ -96,7 +96,7 @@ class Supervisor:
         gates = os.environ.get(GATES_VARIABLE)
         assignment = Assignment(pickle.dumps(self._job), self._shipment, Writer(generation, number), gates)
         group = Group(len(nodes), self._cluster)
-        group.start(assignment, self._run, nodes, self._fleet.worker, self._ray.runtime_env)
+        group.start(assignment, self._run, self._fleet.layout(nodes))
         ending = Attempt(
             number, nodes, group, self._fleet, self._cluster, self._growth, self._stop, self._lease, self._log
         ).watch()
@@ -199,7 +199,13 @@ def first_reason(history: History) -> Reason:
 
 def _is_preemption(ending: Ending) -> bool:
     """A node that was announced as going, and went before the save was done."""
-    vanished = ending.failure is not None and ending.failure.kind in ("lost", "node_lost", "peer", "ray")
+    vanished = ending.failure is not None and ending.failure.kind in (
+        "lost",
+        "node_lost",
+        "peer",
+        "ray",
+        "hang",
+    )
     return vanished and ending.planned is not None and ending.planned[0] == "preempted"
 
 

@@ -28,7 +28,7 @@ NAMES = [(ours.__base__, name) for ours, names in OVERRIDES.items() for name in 
     (core.state.state, "get_max_resources_from_cluster_config"),
     (InnerGcsClient, "drain_node"),
     (train.controller_module, "CheckpointManager"),
-    (train.SynchronizationActor, "_default_options"),
+    (train.group_module, "SynchronizationActor"),
     (train.TrainAutoscalingCoordinatorClient, "maybe_send_resource_request"),
 ]
 

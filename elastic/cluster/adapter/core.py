@@ -11,7 +11,7 @@ from ray._private import auto_init_hook, ray_constants, services, state, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import RAY_NODE_ID_KEY, GcsClient
+from ray._raylet import RAY_NODE_ID_KEY, GcsClient  # type: ignore[attr-defined]
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
 _OBJECT_STORE_BYTES = 100 * 2**20

@@ -6,9 +6,10 @@ driver just the same, and would cost each restart a process.
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
+import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import ray
-from ray.runtime_env import RuntimeEnv
 from ray.train import Checkpoint, Result, RunConfig, ScalingConfig
 from ray.train._internal.session import _TrainingResult
 from ray.train._internal.utils import get_address_and_port
@@ -35,6 +35,7 @@ from ray.train.v2._internal.execution.scaling_policy.autoscaling_coordinator_cli
     TrainAutoscalingCoordinatorClient,
 )
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
+from ray.train.v2._internal.execution.worker_group import worker_group as group_module
 from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
 
 from elastic.checkpoint.catalog import Catalog
@@ -56,6 +57,17 @@ DRIVER_SETTINGS = {
 }
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where an attempt's processes go, and how they start."""
+
+    nodes: Sequence[str]
+    """One for each worker."""
+    barrier_node: str
+    worker: Mapping[str, float]
+    runtime_env: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -134,13 +146,15 @@ class _Mirror(CheckpointManager):
 def _prepare_rendezvous(address: str) -> None:
     _set_torch_distributed_env_vars()
     os.environ[RENDEZVOUS_VARIABLE] = address
+    if address.startswith("file:") and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Gloo would go by the machine's name.
 
 
 class _Backend(_TorchBackend):
     """Workers join the process group in their training threads, so a fault there is like any other."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        if ipaddress.ip_address(worker_group.get_workers()[0].metadata.node_ip).is_loopback:
+        if all(worker.metadata.node_ip in ("127.0.0.1", "::1") for worker in worker_group.get_workers()):
             # PyTorch's TCP store would listen on every interface, and ask DNS about its peers.
             address = f"file://{scratch_folder()}/elastic-rendezvous-{uuid.uuid4().hex}"
         else:
@@ -243,23 +257,22 @@ class AttemptTrainer(TorchTrainer):
         self,
         function: Callable[[], Any],
         run: Run,
-        nodes: Sequence[str],
-        worker: Mapping[str, float],
-        runtime_env: Mapping[str, Any],
+        layout: Layout,
         observer: Observer,
     ) -> None:
-        self._run, self._observer = run, observer
+        self._run, self._layout, self._observer = run, layout, observer
+        selectors = [on_node(node) for node in layout.nodes]
         filesystem, path = run.folder.arrow()
         storage, _, name = path.rstrip("/").rpartition("/")
         super().__init__(
             function,
             torch_config=_Config(),
-            scaling_config=_scaling(len(nodes), worker, label_selector=[on_node(node) for node in nodes]),
+            scaling_config=_scaling(len(selectors), layout.worker, label_selector=selectors),
             run_config=RunConfig(
                 name=name,
                 storage_path=storage or "/",
                 storage_filesystem=filesystem,
-                worker_runtime_env=dict(runtime_env),
+                worker_runtime_env=dict(layout.runtime_env),
             ),
         )
 
@@ -273,6 +286,10 @@ class AttemptTrainer(TorchTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Result:
         arguments["scaling_policy"] = _FixedSize(self.scaling_config)
         arguments["failure_policy"] = _DriverDecides(self._observer)
+        _barrier.overrides = {
+            "label_selector": on_node(self._layout.barrier_node),
+            "runtime_env": dict(self._layout.runtime_env),
+        }
         controller = _Controller(self._run, self._observer, **arguments)
         asyncio.run(controller.run())
         controller._checkpoint_manager.refresh()
@@ -285,10 +302,21 @@ def _scaling(workers: int, worker: Mapping[str, float], **options: Any) -> Scali
     )
 
 
-def helper_runtime_env(runtime_env: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """While this is open, Ray Train's one helper actor starts as the workers do."""
-    options = {**SynchronizationActor._default_options, "runtime_env": RuntimeEnv(**runtime_env)}
-    return replaced(SynchronizationActor, "_default_options", options)
+class _Barrier(threading.local):
+    """Stands in for the class of the actor behind `report`, so that each `fit()` can place it."""
+
+    overrides: Mapping[str, Any] = {}
+
+    def options(self, **options: Any) -> Any:
+        return SynchronizationActor.options(**{**options, **self.overrides})
+
+
+_barrier = _Barrier()
+
+
+def placing_barriers() -> contextlib.AbstractContextManager[None]:
+    """Must be open while an `AttemptTrainer` runs."""
+    return replaced(group_module, "SynchronizationActor", _barrier)
 
 
 class AutoscalerRequest:
