@@ -31,9 +31,10 @@ head_start_ray_commands:
   - ray stop
   # No CPUs and no GPUs, so that no worker runs beside the driver. The first setting gives `ray job stop`
   # time for a save; the others have Ray forget a silent node in about half a minute.
+  # Ray 2.61's newer autoscaler takes an on-premises head for a worker, and leaves one machine unused.
   - >-
     ulimit -n "$(ulimit -Hn)";
-    RAY_JOB_STOP_WAIT_TIME_S=600
+    RAY_JOB_STOP_WAIT_TIME_S=600 RAY_enable_autoscaler_v2=0
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=5000 RAY_health_check_failure_threshold=5
     ray start --head --port=6379 --num-cpus=0 --num-gpus=0 --autoscaling-config=~/ray_bootstrap_config.yaml
 
