@@ -1,0 +1,149 @@
+"""The manual is true: its commands parse and run, its configs fit the schema, and its links lead somewhere.
+
+A `bash` block is run unless it needs a cluster, a cloud or a package index, or follows a comment of the form
+`<!-- not run: reason -->`. Those are still parsed.
+"""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import typer.main
+import yaml
+
+from elastic.cli.main import app
+from elastic.config.load import load_config
+from elastic.config.schema import RunConfig
+from elastic.config.validation import validate_section
+from elastic.tasks.registry import BUILT_IN, task_class
+from scripts import config_reference
+from tests.support.configs import MINIMAL
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WALKTHROUGH = [ROOT / "docs" / name for name in ("commands.md", "monitoring.md", "from-trainer.md")]
+"""One story, told over three pages."""
+
+BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\s*)?^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+NEEDS_MORE = re.compile(
+    r"\b(make (?!corpus)|pip |git |ray |kubectl |elastic submit|benchmarks\.|s3://|gs://)"
+)
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+    runs: bool
+
+
+def blocks(page):
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [Block(language, text, not skip and not NEEDS_MORE.search(text)) for skip, language, text in found]
+
+
+def commands(page):
+    """The words of each simple command, without its variables and redirections."""
+    for block in (block for block in blocks(page) if block.language == "bash"):
+        for line in block.text.replace("\\\n", " ").splitlines():
+            words = " \0".join(shlex.split(line, comments=True))
+            for command in re.split(r" \0(?:&&|\|\|?|;|&) \0", words):
+                command = re.sub(r"^(\w+=[^\0]*\0)+| \0(\d?>|&$).*", "", command)
+                if command:
+                    yield command.removeprefix(".venv/bin/").split(" \0")
+
+
+def name_of(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_command_exists_with_the_options_and_configs_it_names(page):
+    group, makefile = typer.main.get_command(app), (ROOT / "Makefile").read_text()
+    for program, *arguments in commands(page):
+        if program == "elastic":
+            given = group.commands[arguments[0]].make_context(arguments[0], arguments[1:]).params
+            if str(given.get("config")).startswith(("configs/", "examples/")):
+                load_config(ROOT / given["config"], given.get("overrides") or ())
+        elif program == "make":
+            assert all(f"\n{target}:" in makefile for target in arguments if "=" not in target)
+        elif program == "python" and arguments[0] == "-m":
+            assert importlib.util.find_spec(arguments[1]), arguments[1]
+
+
+def test_the_commands_page_lists_every_command():
+    table = re.findall(r"`(\w+) (?:RUN|CONFIG|\[FILE)", WALKTHROUGH[0].read_text())
+    assert set(table) == set(typer.main.get_command(app).commands)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_config_fits_the_schema(page):
+    for block in (block for block in blocks(page) if block.language == "yaml"):
+        given = yaml.safe_load(block.text)
+        if not given.keys() & RunConfig.model_fields.keys():
+            continue  # Ray's or Kubernetes'
+        # A fragment shows only the keys that it is about.
+        filled = {key: MINIMAL[key] | given.get(key, {}) for key in ("model", "data", "train")}
+        if "epochs" in filled["train"]:
+            del filled["train"]["steps"]
+        task = load_config(MINIMAL | given | filled).task
+        if task.type in BUILT_IN:
+            validate_section(task_class(task.type).Options, task.options, "task")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for path, heading in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_config_reference_is_what_the_schema_gives():
+    current = config_reference.PAGE.read_text(encoding="utf-8") == config_reference.render()
+    assert current, "run `python -m scripts.config_reference`"
+
+
+def run_pages(pages, folder, languages=("bash",)):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    programs = {"bash": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+    for block in (block for page in pages for block in blocks(page)):
+        if block.runs and block.language in languages:
+            command = [*programs[block.language], block.text]
+            done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, f"{block.text}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+
+
+@pytest.mark.ray
+def test_the_walkthrough_runs_from_an_empty_folder(tmp_path):
+    run_pages(WALKTHROUGH, tmp_path, ("bash", "python"))
+    assert load_config(tmp_path / "tune.yaml").train.global_batch == 8
+    assert all(
+        (tmp_path / name).stat().st_size for name in ("model/config.json", "report.html", "metrics.jsonl")
+    )
+
+
+def has_commands_to_run(page):
+    return page not in WALKTHROUGH and any(block.runs and block.language == "bash" for block in blocks(page))
+
+
+@pytest.mark.ray
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("page", list(filter(has_commands_to_run, PAGES)), ids=name_of)
+def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
+    for name in ("configs", "examples", "jobs", "scripts"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    subprocess.run(["make", "corpus"], cwd=tmp_path, check=True)
+    run_pages([page], tmp_path)
