@@ -103,7 +103,8 @@ def load_whole(model_class: type[PreTrainedModel], folder: Path) -> nn.Module:
     model, report = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"] or report["unexpected_keys"]:
         raise RestoreMismatchError(
-            f"{folder} lacks {sorted(report['missing_keys'])} and has {sorted(report['unexpected_keys'])} over"
+            f"{folder} does not fit {model_class.__name__}: missing {sorted(report['missing_keys'])}, "
+            f"unexpected {sorted(report['unexpected_keys'])}"
         )
     return model
 

@@ -208,7 +208,7 @@ def _check_data(run: Run, record: RunRecord, data: PreparedData) -> None:
         if record.data.get(key) != fingerprint:
             role, _, name = key.partition("/")
             raise ConfigError(
-                f"data.{role}{'' if name == role else f' (set {name})'} has changed since {run.location} began: "
-                f"its tokens' fingerprint was {record.data.get(key)}, and is now {fingerprint}. "
+                f"data.{role}{'' if name == role else f' (set {name})'} has changed since {run.location} "
+                f"began: its tokens' fingerprint was {record.data.get(key)}, and is now {fingerprint}. "
                 "Put the earlier files back, or choose another name to start a new run."
             )

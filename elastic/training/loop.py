@@ -93,7 +93,7 @@ class _Loop:
             self._recorder = cleanup.enter_context(
                 Recorder(self._catalog.run, writer.attempt, start.step, self._total)
             )
-            for warning in start.warnings:
+            for warning in [*([] if start.step else job.data.remarks()), *start.warnings]:
                 self._recorder.notice(warning, "warning")
         saver = Saver(self._catalog, writer, job.files(), self._recorder, host.reached)
         parent = start.checkpoint.name if start.checkpoint else None

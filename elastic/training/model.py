@@ -15,6 +15,7 @@ from elastic.errors import ConfigError, RestoreMismatchError
 from elastic.models.weights import allocate_parameters, outermost_transformers_models
 from elastic.seeds import derive_seed
 from elastic.tasks.base import Task
+from elastic.training.compilation import compile_blocks
 from elastic.training.randomness import seed_generators
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -61,10 +62,12 @@ def apply_training_options(model: nn.Module, task: Task) -> None:
         for one in inner:
             one.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     if train.compile:
-        # Block by block: the blocks share one compilation, and ZeRO's hooks stay outside it.
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        for block in max(stacks, key=len, default=[model]):
-            block.forward = torch.compile(block.forward, dynamic=False)
+        if task.config.zero_stage == 3:
+            raise ConfigError(
+                "train.compile cannot resume exactly at ZeRO stage 3, whose hooks cut the compiled graph "
+                "differently from one attempt to the next; use stage 0 to 2"
+            )
+        compile_blocks(model)
 
 
 def initial_weights(task: Task, names: Collection[str] | None = None) -> Iterator[InitialWeight]:
@@ -96,12 +99,12 @@ def weight_checksum(value: Tensor) -> str:
 
 
 def check_base(task: Task, recorded: dict[str, str], found: dict[str, str]) -> None:
-    """Frozen pretrained weights are not in the checkpoint, so they must be the ones that it was trained on."""
+    """Frozen pretrained weights are not in the checkpoint, so they must be those it was trained on."""
     for name in recorded:
         if found.get(name) != recorded[name]:
             raise RestoreMismatchError(
-                f"the base model {task.config.model.name} has changed since this run began: its frozen weight "
-                f"{name} differs; put the original back"
+                f"the base model {task.config.model.name} has changed since this run began: its frozen "
+                f"weight {name} differs; put the original back"
             )
 
 

@@ -37,7 +37,7 @@ def restore(state: TrainingState, catalog: Catalog, prober: Prober, offered: str
         state.adopt()
         start = Start(checkpoint, candidates, damaged)
         start.warnings = [
-            f"checkpoint {name} is damaged ({cause}); it is set aside, and the run goes on from step {start.step}"
+            f"checkpoint {name} is damaged ({cause}); set aside, going on from step {start.step}"
             for name, cause in damaged.items()
         ]
         start.warnings += _check_restore(state, checkpoint, prober, config)

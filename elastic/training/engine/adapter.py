@@ -28,6 +28,11 @@ def join_process_group() -> None:
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
 
+def import_what_start_up_would() -> None:
+    """ZeRO imports Muon as it starts, and Muon imports torch's compiler, which takes seconds."""
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
 class Partition(ABC):
     """What this rank holds of each parameter, under one of DeepSpeed's optimizers."""
 

@@ -63,7 +63,7 @@ class _Caller(nn.Module):
 
 
 class _NoUpdate(torch.optim.Optimizer):
-    """DeepSpeed would give an optimizer nameless flat partitions. Ours updates named fragments, just before."""
+    """DeepSpeed hands out nameless flat partitions, so our optimizer runs before this, on named fragments."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__(parameters, {"lr": 0.0})

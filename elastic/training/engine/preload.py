@@ -1,5 +1,6 @@
 """Imports that a process can do ahead of time, before it is forked into workers."""
 
+import gc
 import importlib
 import os
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ def preload(model_types: Iterable[str] = ("gpt2",)) -> None:
     # DeepSpeed asks for the GPU's capabilities as it is imported.
     if not torch.cuda.is_available():
         importlib.import_module("elastic.training.loop")
+        importlib.import_module("elastic.training.engine.adapter").import_what_start_up_would()
     for name in BUILT_IN:
         task_class(name)
     for model_type in model_types:
@@ -24,3 +26,5 @@ def preload(model_types: Iterable[str] = ("gpt2",)) -> None:
             MODEL_MAPPING.get(CONFIG_MAPPING[model_type], None)
     # The first random fill of a meta tensor, and the first optimizer, each import much of torch.
     torch.optim.SGD([torch.empty(1, device="meta").normal_()])
+    # DeepSpeed collects garbage several times as it starts, and each would walk all that was imported.
+    gc.freeze()

@@ -27,7 +27,9 @@ def deepspeed_settings(config: RunConfig, parameters: int, hidden_size: int | No
     # Stage 0 cannot accumulate in another type, so there the sum is kept outside DeepSpeed.
     if stage > 0:
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
-    if stage == 2 or (stage == 1 and precision != "bf16"):
+    # The norm is ours, and DeepSpeed lets its own be turned off in these cases only.
+    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    if not offloads and (stage == 2 or (stage == 1 and precision != "bf16")):
         zero["compute_grad_norm"] = False
     return settings
 
