@@ -81,3 +81,11 @@ def trajectory(config):
 
 def start_steps(config):
     return [event.step for event in run_of(config).history().events if isinstance(event, Restored)]
+
+
+def four_step_epochs(folder):
+    """A `data` section whose 56 samples make an epoch of exactly four steps."""
+    path = Path(folder) / "56-samples.txt"
+    text = " ".join(paragraphs(40)).encode("ascii", "ignore").replace(b" ", b"_")
+    path.write_bytes(text[: 56 * 32 - 1] + b"\n")
+    return {"train": [str(path)], "eval": [write_corpus(folder, 5)]}

@@ -1,0 +1,62 @@
+"""The number of workers and the ZeRO stage do not show in the loss curve."""
+
+import pytest
+
+from elastic.checkpoint.catalog import Catalog
+from elastic.training.faults import Fault
+from elastic.training.local import train_locally
+from tests.support.runs import column, run_of, start_steps, tiny_config, train_until_killed, trajectory
+
+
+def term(config, name):
+    return [losses[name] for losses in column(config, "losses")]
+
+
+def test_two_then_three_then_one_workers_across_stages_follow_one_curve(tmp_path):
+    def config(name, stage):
+        changes = {"train": {"steps": 48}, "checkpoint": {"every": 8}, "eval": {"every": 16}}
+        return tiny_config(tmp_path, name, stage, task={"type": "tests.support.tasks:Witness"}, **changes)
+
+    steady, resized = config("steady", 0), config("resized", 1)
+    train_locally(steady, 1)
+
+    train_until_killed(config("resized", 3), 2, Fault("kill", 8, "save.committed"))
+    train_locally(config("resized", 2), 3, [Fault("pause", 28, rank=2)])
+    train_locally(resized, 1)
+
+    assert column(resized, "workers") == [2] * 8 + [3] * 20 + [1] * 20
+    assert term(resized, "samples") == term(steady, "samples")
+    assert len(set(term(steady, "samples"))) > 40
+    assert column(resized, "lr") == column(steady, "lr")
+    assert term(resized, "tokens") == pytest.approx(term(steady, "tokens"), abs=1e-5)
+    assert column(resized, "eval_loss") == pytest.approx(column(steady, "eval_loss"), abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_exact_mode_gives_one_digest_at_any_size_stage_and_history(tmp_path, precision):
+    def config(name, stage):
+        optimizer = {"type": "rms_adamw", "lr": 0.05} if precision == "bf16" else {}
+        train = {"steps": 8, "exact": True, "precision": precision}
+        return tiny_config(tmp_path, name, stage, train=train, optimizer=optimizer)
+
+    train_locally(config("alone", 0), 1)
+    expected = trajectory(config("alone", 0))
+    for stage, workers in [(1, 2), (2, 3)] if precision != "fp16" else []:
+        train_locally(config(f"on-{workers}", stage), workers)
+        assert trajectory(config(f"on-{workers}", stage)) == expected
+
+    train_until_killed(config("stormy", 0), 3, Fault("kill", 2, "save.committed"))
+    train_until_killed(config("stormy", 2), 1, Fault("kill", 4, "save.committed"))
+    train_locally(config("stormy", 3), 2)
+    assert start_steps(config("stormy", 3)) == [0, 2, 4]
+    assert trajectory(config("stormy", 3)) == expected
+
+
+def test_exact_mode_holds_for_a_plain_module_with_an_unused_parameter(tmp_path):
+    digests = set()
+    for stage, workers in [(0, 1), (2, 3), (3, 2)]:
+        task, train = {"type": "tests.support.tasks:Plain"}, {"steps": 3, "exact": True}
+        config = tiny_config(tmp_path, f"run-{stage}", stage, task=task, train=train)
+        train_locally(config, workers)
+        digests.add(Catalog(run_of(config)).latest().digest)
+    assert len(digests) == 1
