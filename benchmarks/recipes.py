@@ -8,13 +8,20 @@ import tempfile
 import time
 from pathlib import Path
 
+from torch import nn
+
+from elastic.checkpoint.catalog import Catalog
 from elastic.config.load import load_config
 from elastic.runs.metrics import read_metrics
 from elastic.runs.run import Run
+from elastic.tasks.base import Task
+from elastic.training.evaluation import measure, term_losses
 from elastic.training.export import export
-from elastic.training.job import prepare
+from elastic.training.feed import EvalSet
+from elastic.training.job import Job, prepare
 from elastic.training.local import train_locally
-from elastic.training.rescore import score_initial_weights
+from elastic.training.model import initial_model, load_model
+from elastic.training.passes import Runner
 
 CONFIGS = {
     **{name: f"configs/{name}-small.yaml" for name in ("retnet", "bert", "t5", "condenser", "cocondenser")},
@@ -22,19 +29,29 @@ CONFIGS = {
 }
 
 
-def measure(name: str, storage: Path, workers: int) -> None:
-    overrides = [f"storage={storage}"]
+def eval_losses(job: Job, task: Task, model: nn.Module) -> dict[str, float]:
+    held_out = EvalSet(job.data.eval[0], task)
+    return term_losses(measure(Runner.alone(task, model), len(held_out), held_out.sample))
+
+
+def report(name: str, storage: Path, workers: int) -> None:
+    overrides = [f"storage={storage}", "train.threads=1"]
     if name == "cocondenser":
         if not (storage / "condenser-small").exists():
-            measure("condenser", storage, workers)
+            report("condenser", storage, workers)
         export(Run(str(storage / "condenser-small")), storage / "start")
         overrides.append(f"model.name={storage / 'start'}")
     config = load_config(CONFIGS[name], overrides)
-    before = score_initial_weights(prepare(config)).loss
+    job, run = prepare(config), Run(config.run_location)
+    task = job.task()
+    before = eval_losses(job, task, initial_model(task))
     began = time.perf_counter()
     train_locally(config, workers)
-    seconds, last = time.perf_counter() - began, read_metrics(Run(config.run_location))[-1]
-    print(f"{name:12} {last['step']:5} {before:7.2f} {last['eval_loss']:7.2f} {seconds:8.0f}", flush=True)
+    seconds = time.perf_counter() - began
+    after = eval_losses(job, task, load_model(task, Catalog(run).select("latest")))
+    terms = ", ".join(f"{term} {before[term]:.2f} -> {after[term]:.2f}" for term in after)
+    totals = f"{sum(before.values()):7.2f} {read_metrics(run)[-1]['eval_loss']:7.2f}"
+    print(f"{name:12} {job.steps:5} {totals} {seconds:8.0f}  {terms}", flush=True)
 
 
 def main() -> None:
@@ -45,7 +62,7 @@ def main() -> None:
     print(f"{'config':12} {'steps':>5} {'before':>7} {'after':>7} {'seconds':>8}")
     with tempfile.TemporaryDirectory() as storage:
         for name in arguments.names or CONFIGS:
-            measure(name, Path(storage), arguments.workers)
+            report(name, Path(storage), arguments.workers)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ class _Trials:
     """Variations of one config, in one scratch folder."""
 
     def __init__(self, base: RunConfig, storage: Path) -> None:
-        self._base = base.model_dump(mode="json") | {"storage": str(storage)}
+        self._base: dict[str, Any] = base.model_dump(mode="json") | {"storage": str(storage)}
         if base.train.micro_batches < 3 or (base.train.steps or 0) < 8:
             pytest.fail(
                 "the suite needs at least 3 micro-batches, and train.steps of 8 or more", pytrace=False

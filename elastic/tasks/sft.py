@@ -82,7 +82,8 @@ def pack_rows(lengths: np.ndarray, capacity: int) -> list[list[int]]:
     for row, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         place = bisect_left(rooms, length)
         if place == len(rooms):
-            room, pack = capacity, []
+            room = capacity
+            pack: list[int] = []
             packs.append(pack)
         else:
             room = rooms[place]

@@ -86,7 +86,9 @@ def test_the_fp16_loss_scale_is_applied_once_to_the_cached_gradient(tmp_path):
     gradients = torch.autograd.grad(uncached_loss(prepared, model, 1), list(model.parameters()))
     train_locally(config)
     assert column(config, "loss_scale") == [64]
-    assert column(config, "grad_norm") == pytest.approx([torch.nn.utils.get_total_norm(gradients)], rel=0.02)
+    assert column(config, "grad_norm") == pytest.approx(
+        [torch.nn.utils.get_total_norm(gradients).item()], rel=0.02
+    )
 
 
 def test_peak_memory_stays_flat_as_the_batch_grows(tmp_path):

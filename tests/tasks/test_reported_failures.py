@@ -141,7 +141,7 @@ def test_t5_fully_sharded_keeps_its_best_checkpoint_and_every_one_loads(tmp_path
 
 
 def test_bert_remembers_its_best_loss_and_has_a_whole_checkpoint_whenever_it_is_killed(tmp_path):
-    """The best loss had been forgotten on restart, and folders deleted before their replacements were written."""
+    """The best loss had been lost on restart, and folders deleted before their replacements existed."""
     task = {"type": "tests.support.scripted:ScriptedBert", "eval_losses": [2.0, 2.5, 1.99, 1.97, 2.2]}
     config = recipe_config(
         tmp_path,

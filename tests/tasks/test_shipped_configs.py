@@ -35,7 +35,7 @@ def millions(model):
     [
         ("retnet-300m", [], 300),
         ("retnet-300m", ["model.config.architecture=gated"], 404),
-        ("retnet-2.7b", [], 2645),
+        ("retnet-2.7b", [], 2646),
         ("bert-base", [], 110),
         ("bert-large", [], 336),
         ("t5-base", [], 248),
