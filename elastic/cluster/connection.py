@@ -37,6 +37,8 @@ class Connection:
     """For every process that the run starts."""
     local: bool
     """No node will join unless someone on this machine adds it."""
+    cwd: str
+    """Where the run's relative paths begin."""
 
 
 def in_ray_job() -> bool:
@@ -110,7 +112,11 @@ def share_of_cores(workers: int) -> dict[str, str]:
 @contextlib.contextmanager
 def connect(config: RunConfig, model_type: str, log: RunLog) -> Iterator[Connection]:
     cluster, environment = config.cluster, worker_environment(config.cluster, model_type)
+    cwd = os.getcwd()
     with contextlib.ExitStack() as stack:
+        if in_ray_job():
+            # Once we connect, each other raylet on this machine deletes the job's folder to unpack it anew.
+            stack.enter_context(contextlib.chdir(os.path.dirname(cwd)))
         if _is_embedded():
             embedded = LocalCluster(
                 embedded_slots(config),
@@ -144,7 +150,7 @@ def connect(config: RunConfig, model_type: str, log: RunLog) -> Iterator[Connect
             )
         stack.enter_context(train.placing_barriers())
         try:
-            yield Connection(runtime_env, local)
+            yield Connection(runtime_env, local, cwd)
         except ray.exceptions.RayError as error:
             raise ClusterLostError(
                 f"lost the Ray cluster: {error}\nThe same command goes on from storage, on any cluster."

@@ -6,7 +6,6 @@ every 20 s. So the driver counts for itself: a node is usable only while its age
 
 import contextlib
 import logging
-import os
 import secrets
 import time
 from collections import Counter
@@ -64,8 +63,6 @@ class _Node:
 class Fleet:
     def __init__(self, config: RunConfig, run: Run, connection: Connection) -> None:
         self._config, self._run, self._connection = config, run, connection
-        # Ray deletes and unpacks a job's folder again for each further raylet on this machine.
-        self._cwd = os.getcwd()
         self._nodes: dict[str, _Node] = {}
         self._held: Counter[str] = Counter()
         self._strikes: Counter[str] = Counter()
@@ -241,7 +238,7 @@ class Fleet:
             "runtime_env": dict(self._connection.runtime_env),
         }
         node.agent = _RemoteAgent.options(**options).remote(
-            self._config.cluster, self._cwd, node.capacity > 0
+            self._config.cluster, self._connection.cwd, node.capacity > 0
         )
         self._ask(node, node.agent.sees.remote(self._config.run_location, self._token))
 
