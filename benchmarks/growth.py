@@ -35,7 +35,7 @@ LLAMA_70B = {
 
 
 def data(folder: Path, runs: int) -> None:
-    """The late run gets to the end of its epoch by skipping steps; how it got there is not in a checkpoint."""
+    """The late run reaches the end of its epoch by skipping steps, which leaves no mark on a checkpoint."""
     resumes = {}
     for tokens in (10_000_000, 100_000_000):
         sections = {

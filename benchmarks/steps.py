@@ -28,7 +28,7 @@ WORKERS = 2
 
 
 def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
-    """Median seconds from one step's end to the next, and the largest worker's peak memory, its save included."""
+    """Median seconds from one step's end to the next, and the largest peak memory of a worker."""
     path = Path(config["storage"]).with_name("config.json")
     path.write_text(json.dumps(config | {"name": name, "cluster": {"max_workers": WORKERS}}))
     run, peak, pids = Run(f"{config['storage']}/{name}"), 0.0, []

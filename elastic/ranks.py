@@ -1,6 +1,7 @@
 """Small collectives on the CPU, by which ranks agree."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from elastic.errors import ElasticError
 
 T = TypeVar("T")
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+"""The driver judges hangs, and can say whose they are. A collective's own timeout can do neither."""
 
 
 class Ranks:
@@ -26,7 +29,7 @@ class Ranks:
             return cls()
         if dist.get_backend() == "gloo" and not private:
             return cls(dist.group.WORLD)
-        return cls(dist.new_group(backend="gloo"))
+        return cls(dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
 
     @property
     def leads(self) -> bool:

@@ -78,10 +78,10 @@ class Catalog:
         with ThreadPoolExecutor(16) as pool:
             manifests = list(pool.map(self._manifest, [name for _, name in found]))
         for ((step, attempt), name), manifest in zip(found, manifests, strict=True):
-            if manifest is None:
-                survey.leftovers.append(name)
-            elif name in history.damaged:
+            if name in history.damaged:
                 survey.damaged.append(name)
+            elif manifest is None:
+                survey.leftovers.append(name)
             elif any(rewind.attempt >= attempt and rewind.step < step for rewind in rewinds):
                 survey.rewound.append(name)
             elif not history.on_lineage(attempt, step):

@@ -36,7 +36,7 @@ class Retention(BaseModel):
     keep_last: int
     keep_every: int | None = None
     sound_step: int | None = None
-    """With rollback on: the newest step that the divergence guard does not suspect."""
+    """With rollback on, or updates being skipped: the newest step that the guard does not suspect."""
 
 
 class Probe(BaseModel):

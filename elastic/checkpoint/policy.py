@@ -36,7 +36,9 @@ def _every(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
 def _rollback(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
     if policy.sound_step is None:
         return []
-    return sorted(one.step for one in candidates if one.step <= policy.sound_step)[-1:]
+    steps = sorted(one.step for one in candidates)
+    # With none that early, the run's first checkpoint stays, as proof that going back to step 0 loses none.
+    return [step for step in steps if step <= policy.sound_step][-1:] or steps[:1]
 
 
 _RULES: dict[str, Callable[[Sequence[Candidate], Retention], list[int]]] = {

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import ray
@@ -24,11 +23,9 @@ from elastic.cluster.gates import Arrival, Gate
 from elastic.cluster.policy.hangs import PhaseTimer, Pulse
 from elastic.cluster.shipping import Shipment
 from elastic.cluster.stacks import offer_stack
+from elastic.ranks import COLLECTIVE_TIMEOUT
 from elastic.runs.writer import Writer
 from elastic.training.host import Commit, Outcome, Phase
-
-_COLLECTIVE_TIMEOUT = timedelta(days=1)
-"""The driver judges hangs, and can say whose they are. A collective's own timeout can do neither."""
 
 _pause = threading.Event()
 
@@ -121,7 +118,7 @@ def _join_process_group() -> None:
         init_method=os.environ[RENDEZVOUS_VARIABLE],
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=_COLLECTIVE_TIMEOUT,
+        timeout=COLLECTIVE_TIMEOUT,
     )
 
 

@@ -66,7 +66,7 @@ def plain_name(name: str) -> str:
 
 def renamed_weights(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The base's weights, by their names in the adapted model."""
-    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    names = model.state_dict()
     return {name: plain[plain_name(name)] for name in names if plain_name(name) in plain}
 
 

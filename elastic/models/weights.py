@@ -25,7 +25,7 @@ def empty_parameters() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
@@ -89,9 +89,9 @@ def pretrained_weights(model: nn.Module, config: ModelConfig) -> dict[str, Tenso
             f"model.config does not fit {config.name}: {name} is {tuple(stored)} there, not {tuple(built)}"
         )
     weights = {
-        name: parameter.detach()
-        for name, parameter in loaded.named_parameters(prefix, remove_duplicate=False)
-        if name.removeprefix(f"{prefix}.") not in report["missing_keys"]
+        f"{prefix}.{name}".lstrip("."): value
+        for name, value in loaded.state_dict().items()
+        if name not in report["missing_keys"]
     }
     if not weights:
         raise ConfigError(f"model.name: {config.name} holds no weights of a {type(inner).__name__}")
@@ -120,7 +120,8 @@ def outermost_transformers_models(module: nn.Module, path: str = "") -> Iterator
 def _transformers_initialisers(model: nn.Module, path: str) -> list[Callable[[], None]]:
     """What `transformers` would run on the module at `path` and on each ancestor, innermost first."""
     parts = path.split(".") if path else []
-    owner, initialisers = None, []
+    initialisers: list[Callable[[], None]] = []
+    owner = None
     for depth in range(len(parts) + 1):
         module = model.get_submodule(".".join(parts[:depth]))
         owner = module if isinstance(module, PreTrainedModel) else owner

@@ -57,6 +57,12 @@ class Task(ABC):
         """The `transformers` config, if the model has one. Resolved once, then stored with the run."""
         return resolve_model_config(config.model, tokenizer)
 
+    @property
+    def skips_parameters(self) -> bool:
+        """Whether micro-batches use different parameters, which DeepSpeed's own reduction cannot follow."""
+        settings = vars(self.model_config) if self.model_config is not None else {}
+        return any(value for key, value in settings.items() if key.endswith("layerdrop"))
+
     def encoder(self) -> Encoder:
         """How rows become documents. By default: their text, then end-of-text."""
         return TextEncoder(self.tokenizer, self.config.data.text_field)
@@ -90,7 +96,7 @@ class Task(ABC):
         """
 
     def pretrained_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
-        """The pretrained values of meta parameters, by their names in `model`; memory-mapped if large."""
+        """Pretrained values of meta parameters and of buffers, by name in `model`; mapped if large."""
         return pretrained_weights(model, self.config.model) if self.config.model.name else {}
 
     def draw_weights(self, model: nn.Module, names: set[str]) -> Iterator[tuple[str, Tensor]]:

@@ -42,7 +42,8 @@ def measure(
     results = []
     with _eval_mode(runner.model):
         for start in range(0, size, group):
-            passes = share_out(task, ranks, range(start, min(start + group, size)), sample, "eval")
+            places = range(start, min(start + group, size))
+            passes = share_out(task, ranks, places, sample, "eval", start // train.micro_batch)
             for one in runner.with_whole_step(passes):
                 sums = runner.without_graph(task.losses, one)
                 if not one.filler:

@@ -56,8 +56,10 @@ class Guard:
         return None
 
     def sound_step(self, step: int) -> int | None:
-        """The newest step that a rollback could need to go back to; None when rollback is off."""
-        return (self.history.suspect_since or step) - 1 if self._config.max_rollbacks else None
+        """The newest step that a rollback, or a rewind by hand, could need to go back to."""
+        if self.history.suspect_since:
+            return self.history.suspect_since - 1
+        return step - 1 if self._config.max_rollbacks else None
 
     def _is_spike(self, loss: float, recent: list[float]) -> bool:
         if not self._config.max_rollbacks or len(recent) < _MIN_HISTORY:

@@ -104,10 +104,13 @@ def prepare(config: RunConfig, progress: Progress | None = None) -> Job:
     run = Run(config.run_location)
     run.check_writable()
     if record := run.record():
+        config = _fit_default_seq_len(config, record.config["data"]["seq_len"])
         _check_config(run, record, config)
     stored = _stored_assets(run, config) if record else None
     assets = stored or _fresh_assets(config, recipe)
-    task = _task(config, *_from_assets(config, assets))
+    tokenizer, model_config = _from_assets(config, assets)
+    config = _fit_default_seq_len(config, _positions(model_config))
+    task = _task(config, tokenizer, model_config)
     vocabulary = _check_model(task, load_pretrained=stored is None)
     data = prepare_data(config, task.tokenizer, task.encoder(), vocabulary, progress)
     if record:
@@ -177,21 +180,31 @@ def _check_model(task: Task, load_pretrained: bool) -> int | None:
         model = build_model(task)
     except ElasticError:
         raise
-    except (ValueError, AssertionError) as error:
+    except (ValueError, AssertionError, KeyError, TypeError, ArithmeticError) as error:
         raise ConfigError(
-            f"model: cannot be built for task {task.config.task.type}: {error!s:.400}"
+            f"model: cannot be built for task {task.config.task.type}: {error!r:.400}"
         ) from error
     apply_training_options(model, task)
     if load_pretrained and any(parameter.is_meta for parameter in model.parameters()):
         task.pretrained_weights(model)
-    if task.model_config is None:
-        return None
-    text = task.model_config.get_text_config()
-    positions, seq_len = getattr(text, "max_position_embeddings", None), task.config.data.seq_len
-    # Rotary and relative positions have no table to run out of.
-    if positions and 0 < positions < seq_len and not getattr(text, "rope_parameters", None):
+    positions, seq_len = _positions(task.model_config), task.config.data.seq_len
+    if positions and positions < seq_len:
         raise ConfigError(f"data.seq_len is {seq_len}, but the model has only {positions} positions")
-    return getattr(text, "vocab_size", None)
+    return getattr(task.model_config.get_text_config(), "vocab_size", None) if task.model_config else None
+
+
+def _positions(model_config: PreTrainedConfig | None) -> int | None:
+    """None where there is no table to run out of, as with rotary and relative positions."""
+    text = model_config.get_text_config() if model_config else None
+    positions = getattr(text, "max_position_embeddings", None) or 0
+    return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
+
+
+def _fit_default_seq_len(config: RunConfig, limit: int | None) -> RunConfig:
+    data = config.data
+    if "seq_len" in data.model_fields_set or not limit or limit >= data.seq_len:
+        return config
+    return config.model_copy(update={"data": data.model_copy(update={"seq_len": limit})})
 
 
 def _check_config(run: Run, record: RunRecord, config: RunConfig) -> None:

@@ -61,6 +61,11 @@ def apply_training_options(model: nn.Module, task: Task) -> None:
             raise ConfigError("train.activation_checkpointing needs a transformers model")
         for one in inner:
             one.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
+    if task.skips_parameters and task.config.zero_stage == 3:
+        raise ConfigError(
+            "at ZeRO stage 3 every rank must run the same modules, and this model skips some (as layerdrop "
+            "does); use stage 0 to 2"
+        )
     if train.compile:
         if task.config.zero_stage == 3:
             raise ConfigError(
@@ -71,7 +76,7 @@ def apply_training_options(model: nn.Module, task: Task) -> None:
 
 
 def initial_weights(task: Task, names: Collection[str] | None = None) -> Iterator[InitialWeight]:
-    """Whole starting values, one tensor at a time. They do not depend on the rank or the ZeRO stage."""
+    """Whole starting values of parameters and pretrained buffers, one at a time, alike on every rank."""
     model = build_model(task)
     wanted = {name: p for name, p in model.named_parameters() if names is None or name in names}
     empty = {name for name, parameter in wanted.items() if parameter.is_meta}
@@ -81,6 +86,9 @@ def initial_weights(task: Task, names: Collection[str] | None = None) -> Iterato
             yield InitialWeight(name, parameter.detach(), pretrained=False)
         elif name in pretrained:
             yield InitialWeight(name, pretrained[name], pretrained=True)
+    for name in persistent_buffers(model):
+        if name in pretrained and (names is None or name in names):
+            yield InitialWeight(name, pretrained[name], pretrained=True)
     for name, value in task.draw_weights(model, empty - set(pretrained)):
         yield InitialWeight(name, value, pretrained=False)
 
@@ -89,8 +97,9 @@ def initial_model(task: Task) -> nn.Module:
     """The whole model as training starts from it, in fp32 on this CPU."""
     model = build_model(task)
     allocate_parameters(model, torch.float32)
+    state = model.state_dict()
     for name, value, _ in initial_weights(task):
-        model.get_parameter(name).detach().copy_(value)
+        state[name].copy_(value)
     return model
 
 

@@ -33,15 +33,23 @@ class Pass:
 
 
 def share_out(
-    task: Task, ranks: Ranks, items: Sequence[T], sample: Callable[[T], Sample], key: int | str
+    task: Task,
+    ranks: Ranks,
+    items: Sequence[T],
+    sample: Callable[[T], Sample],
+    key: int | str,
+    first: int = 0,
 ) -> list[Pass]:
-    """This rank's passes over the items. Micro-batch `k` goes to rank `k % size`, in pass `k // size`."""
+    """This rank's passes over the items. Micro-batch `k` goes to rank `k % size`, in pass `k // size`.
+
+    Its seed is keyed by `key` and `first + k`.
+    """
     size = task.config.train.micro_batch
     count = -(-len(items) // size)
 
     def build(index: int) -> Pass:
         batch = task.collate([sample(item) for item in items[index * size : (index + 1) * size]])
-        seed = derive_seed(task.config.seed, "dropout", key, index)
+        seed = derive_seed(task.config.seed, "dropout", key, first + index)
         return Pass(index, batch, task.counts(batch), seed, filler=False)
 
     passes = [build(index) for index in range(ranks.rank, count, ranks.size)]

@@ -31,7 +31,7 @@ class TrainingState:
         self._task, self._ranks = task, ranks
         self.model = build_model(task).train()
         apply_training_options(self.model, task)
-        self.engine = Engine(self.model, config, getattr(task.model_config, "hidden_size", None), ranks)
+        self.engine = Engine(self.model, task, ranks, device)
         self.optimizer = build_optimizer(config.optimizer, self.engine.masters, ranks, config.train.exact)
         self.scaler = LossScaler(config)
         self.runner = Runner(task, self.model, self.engine.module, ranks, device)
@@ -40,8 +40,7 @@ class TrainingState:
 
     def pieces(self) -> list[Piece]:
         frozen = [piece for piece in self.engine.frozen if piece.name not in self.base]
-        buffers = [Piece.whole("buffer", name, b) for name, b in persistent_buffers(self.model).items()]
-        return [*self.engine.masters, *frozen, *buffers, *self.optimizer.pieces()]
+        return [*self.engine.masters, *frozen, *self._buffers(), *self.optimizer.pieces()]
 
     def scalars(self) -> dict[str, float]:
         return {"updates": self.optimizer.updates, **self.scaler.state()}
@@ -53,7 +52,7 @@ class TrainingState:
 
     def initialise(self) -> list[str]:
         """Fill the state of step 0. Returns the parameters that no pretrained model gave."""
-        self.base, drawn = self._fill([*self.engine.masters, *self.engine.frozen])
+        self.base, drawn = self._fill([*self.engine.masters, *self.engine.frozen, *self._buffers()])
         self.engine.publish()
         return drawn
 
@@ -70,6 +69,11 @@ class TrainingState:
             found, _ = self._fill([piece for piece in self.engine.frozen if piece.name in self.base])
             check_base(self._task, self.base, found)
         self.engine.publish()
+
+    def _buffers(self) -> list[Piece]:
+        return [
+            Piece.whole("buffer", name, buffer) for name, buffer in persistent_buffers(self.model).items()
+        ]
 
     def _fill(self, weights: list[Piece]) -> tuple[dict[str, str], list[str]]:
         pieces = {piece.name: piece for piece in weights}

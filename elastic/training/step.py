@@ -51,10 +51,17 @@ class Stepper:
         counts, tokens = self._count(passes)
         self._buffers.watch()
         sums = self._accumulate(self._runner.with_whole_step(passes), counts)
-        raised = torch.tensor([self._buffers.changed(), *flags()], dtype=torch.float64)
+        mark = self._state.engine.accumulator.signature()
+        raised = torch.tensor([mark, mark**2, self._buffers.changed(), *flags()], dtype=torch.float64)
         # Each micro-batch has a slot of its own, so the all-reduce only ever adds zeros to it.
         shared = self._ranks.sum(torch.cat([raised, sums.cpu().flatten()]))
-        buffers_changed, *agreed = (shared[: len(raised)] > 0).tolist()
+        marks, squares, *totals = map(int, shared[: len(raised)].tolist())
+        if marks**2 != self._ranks.size * squares:  # They are equal only if every rank's mark is.
+            raise ConfigError(
+                f"at step {step} the ranks used different parameters, which ZeRO cannot reduce; give the "
+                "task `skips_parameters = True`, or use ZeRO stage 0"
+            )
+        buffers_changed, *agreed = map(bool, totals)
         if buffers_changed:
             self._buffers.follow_leader()
         measured: list[Measured] = [(term, 0.0, count) for term, count in counts.items()]

@@ -82,7 +82,7 @@ class Scripted(CausalLM):
 
     def losses(self, model, batch):
         if model.training:
-            model.passes += 1
+            model.passes.data += 1
             return super().losses(model, batch)
         score = self.options.scores[int(model.passes) - 1]
         total = (np.nan if score is None else score) * self.counts(batch)["tokens"]
@@ -105,6 +105,20 @@ class Plain(Task):
         ids = batch["input_ids"]
         logits = model(ids[:, :-1]).flatten(0, 1).float()
         return {"tokens": nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum")}
+
+
+class Forked(Plain):
+    """Each micro-batch goes through one of two heads, at random, in evaluation too."""
+
+    def build_model(self):
+        return nn.ModuleList([_Bigram(len(self.tokenizer), "") for _ in range(2)])
+
+    def losses(self, model, batch):
+        return super().losses(model[int(torch.randint(2, ()))], batch)
+
+
+class DeclaredForked(Forked):
+    skips_parameters = True
 
 
 class _Bigram(nn.Module):

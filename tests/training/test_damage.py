@@ -87,6 +87,7 @@ DAMAGE = {
     "flipped byte in an index": lambda folder: flip(folder / "shard-00001.json"),
     "flipped byte in the tokenizer": lambda folder: flip(folder / "assets/tokenizer/tokenizer.json"),
     "flipped byte in the manifest": lambda folder: flip(folder / "manifest.json"),
+    "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
     "missing folder": shutil.rmtree,
 }
 

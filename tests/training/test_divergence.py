@@ -82,11 +82,15 @@ def test_the_checkpoint_to_roll_back_to_outlives_keep_last_and_rollbacks_are_bou
 
 
 def test_repeated_skips_fail_the_run_or_are_rolled_back(tmp_path):
-    config = poisoned(tmp_path, "run", nan=[6, 7, 8], guard={"max_skips": 3})
+    checkpoint = {"every": 1, "keep_last": 2, "keep_best": 0}
+    config = poisoned(tmp_path, "run", nan=[6, 7, 8], guard={"max_skips": 3}, checkpoint=checkpoint)
     with pytest.raises(DivergedError, match="3 updates in a row"):
         train_locally(config)
-    config = poisoned(tmp_path, "guarded", nan=[6, 7, 8], guard={"max_skips": 3, "max_rollbacks": 1})
-    assert [train_locally(config).kind for _ in range(2)] == ["rolled_back", "finished"]
+    assert Catalog(run_of(config)).kept()[0].step == 4, "one from before the skips is left to rewind to"
+
+    guard = {"max_skips": 3, "max_rollbacks": 1}
+    config = poisoned(tmp_path, "early", nan=[2, 3, 4], guard=guard, checkpoint=checkpoint)
+    assert [train_locally(config).step for _ in range(2)] == [0, 12]
 
 
 def test_a_non_finite_state_is_never_committed(tmp_path):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from elastic.checkpoint.catalog import Catalog
 from elastic.checkpoint.layout import LAYOUT, Layout
@@ -111,3 +111,25 @@ def test_frozen_pretrained_weights_are_referenced_and_a_changed_base_is_refused(
     assert trajectory(paused) == trajectory(steady)
     best = export(run_of(paused), tmp_path / "model")
     assert loss_by_transformers_alone(tmp_path / "model")[0] == pytest.approx(best.eval_loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj"]}])
+def test_a_pretrained_models_buffers_are_loaded_too(tmp_path, lora):
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {
+        "first_k_dense_replace": 0,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 8,
+    }
+    base = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("glm4_moe", vocab_size=400, **shape, **experts)
+    )
+    name = "model.layers.0.mlp.gate.e_score_correction_bias"
+    base.get_buffer(name).fill_(0.25)
+    base.save_pretrained(tmp_path / "base")
+    config = scored_config(tmp_path, stage=0)
+    config["model"] = {"name": str(tmp_path / "base"), "tokenizer": "bytes", "lora": lora}
+    train_locally(config, 1, [Fault("pause", 1)])
+    export(run_of(config), tmp_path / "model", "latest", "merged" if lora else None)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").get_buffer(name).tolist() == [0.25, 0.25]

@@ -6,6 +6,7 @@ import torch
 from elastic.checkpoint.catalog import Catalog
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
+from tests.support.recipes import recipe_config
 from tests.support.runs import column, run_of, start_steps, tiny_config, train_until_killed, trajectory
 
 pytestmark = pytest.mark.gpu
@@ -29,3 +30,8 @@ def test_a_killed_run_on_gpus_is_the_same_run(tmp_path, stage, precision, exact)
         # Outside exact mode some GPU kernels add in no fixed order, even in two undisturbed runs.
         tolerance = 1e-5 if precision == "fp32" else 2e-3
         assert column(killed, "loss") == pytest.approx(column(steady, "loss"), abs=tolerance)
+
+
+def test_a_model_with_buffers_trains_at_stage_3(tmp_path):
+    config = recipe_config(tmp_path, "bert") | {"deepspeed": {"zero_optimization": {"stage": 3}}}
+    assert train_locally(config).kind == "finished"

@@ -3,6 +3,7 @@
 import pytest
 
 from elastic.checkpoint.catalog import Catalog
+from elastic.errors import ConfigError
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
 from tests.support.runs import column, run_of, start_steps, tiny_config, train_until_killed, trajectory
@@ -60,3 +61,20 @@ def test_exact_mode_holds_for_a_plain_module_with_an_unused_parameter(tmp_path):
         train_locally(config, workers)
         digests.add(Catalog(run_of(config)).latest().digest)
     assert len(digests) == 1
+
+
+def test_batches_that_use_different_parameters_are_summed_rightly_or_refused(tmp_path):
+    def config(name, stage, task):
+        return tiny_config(
+            tmp_path, name, stage, task={"type": f"tests.support.tasks:{task}"}, train={"steps": 4}
+        )
+
+    alone, sharded = config("alone", 0, "Forked"), config("sharded", 2, "DeclaredForked")
+    train_locally(alone, 1)
+    train_locally(sharded, 2)
+    for field in ("loss", "eval_loss"):
+        assert column(sharded, field) == pytest.approx(column(alone, field), abs=1e-5)
+    with pytest.raises(ConfigError, match="ranks used different parameters"):
+        train_locally(config("undeclared", 2, "Forked"), 2)
+    with pytest.raises(ConfigError, match="use stage 0 to 2"):
+        train_locally(config("stage-3", 3, "DeclaredForked"), 2)

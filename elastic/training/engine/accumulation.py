@@ -23,6 +23,10 @@ class Accumulator(ABC):
     gain = 1.0
     """What `gradients` must be multiplied by to be the sum over the step."""
 
+    def signature(self) -> int:
+        """A number below 2**20 that must be the same on every rank, if the step's sum is to be trusted."""
+        return 0
+
     @abstractmethod
     def add(self, forward: Forward, live: int, last: bool) -> None:
         """One pass on every rank. Ranks from `live` up are running fillers."""
@@ -39,9 +43,20 @@ class Accumulator(ABC):
 class ZeroAccumulator(Accumulator):
     """DeepSpeed's own reduction."""
 
-    def __init__(self, engine: Any, partition: Partition) -> None:
+    def __init__(self, engine: Any, partition: Partition, parameters: Sequence[nn.Parameter]) -> None:
         self._engine, self._partition = engine, partition
         self.gain = float(dist.get_world_size())
+        self._arrivals: list[int] = []
+        if engine.zero_optimization_stage() > 0 and dist.get_world_size() > 1:
+            for index, parameter in enumerate(parameters):
+                parameter.register_post_accumulate_grad_hook(partial(self._note, index))
+
+    def _note(self, index: int, _parameter: Tensor) -> None:
+        self._arrivals.append(index)
+
+    def signature(self) -> int:
+        # ZeRO fills its buckets as gradients arrive, so ranks that differ would add unlike parameters.
+        return hash(tuple(self._arrivals)) % 2**20
 
     def add(self, forward: Forward, live: int, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -53,6 +68,7 @@ class ZeroAccumulator(Accumulator):
         return self._partition.gradients()
 
     def finish(self) -> None:
+        self._arrivals.clear()
         self._engine.step()
         if skipped_its_step(self._engine):
             self._partition.publish()

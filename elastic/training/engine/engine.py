@@ -7,9 +7,9 @@ import deepspeed
 import torch
 from torch import nn
 
-from elastic.config.schema import RunConfig
 from elastic.models.weights import allocate_parameters
 from elastic.ranks import Ranks
+from elastic.tasks.base import Task
 from elastic.training.engine.accumulation import (
     Accumulator,
     OrderedAccumulator,
@@ -24,10 +24,14 @@ from elastic.training.model import DTYPES
 class Engine:
     """Shards the model and sums its gradients. The weights hold no values until they are filled."""
 
-    def __init__(self, model: nn.Module, config: RunConfig, hidden_size: int | None, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, task: Task, ranks: Ranks, device: torch.device) -> None:
+        config, hidden_size = task.config, getattr(task.model_config, "hidden_size", None)
         join_process_group()
         dtype = DTYPES[config.train.precision]
         allocate_parameters(model, dtype)
+        # DeepSpeed moves only the parameters of a model that is already sharded.
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
         parameters = dict(model.named_parameters())
         trainable = [parameter for parameter in parameters.values() if parameter.requires_grad]
         settings = deepspeed_settings(config, sum(p.numel() for p in trainable), hidden_size)
@@ -38,12 +42,12 @@ class Engine:
         self._partition = partition_of(engine, parameters)
         self.masters = self._partition.masters()
         self.accumulator: Accumulator
-        if config.train.exact:
+        if config.train.exact or (task.skips_parameters and config.zero_stage > 0):
             self.accumulator = OrderedAccumulator(self.module, self._partition, trainable, ranks)
         elif config.zero_stage == 0 and dtype != torch.float32:
             self.accumulator = ReplicatedAccumulator(self.module, self._partition, trainable, ranks)
         else:
-            self.accumulator = ZeroAccumulator(engine, self._partition)
+            self.accumulator = ZeroAccumulator(engine, self._partition, trainable)
         self.frozen = self._partition.frozen()
 
     def publish(self) -> None:

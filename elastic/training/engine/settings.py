@@ -20,13 +20,14 @@ def deepspeed_settings(config: RunConfig, parameters: int, hidden_size: int | No
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
-        "keep_in_fp32_modules": [],
+        # Otherwise stage 3 alone would keep some of a model's modules in fp32.
+        "data_types": {"keep_in_fp32_modules": []},
     }
     if precision != "fp32":
         settings[precision] = {"enabled": True, **({"loss_scale": 1.0} if precision == "fp16" else {})}
     # Stage 0 cannot accumulate in another type, so there the sum is kept outside DeepSpeed.
     if stage > 0:
-        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+        settings["data_types"]["grad_accum_dtype"] = "fp32"
     # The norm is ours, and DeepSpeed lets its own be turned off in these cases only.
     offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
     if not offloads and (stage == 2 or (stage == 1 and precision != "bf16")):
