@@ -14,7 +14,14 @@ SCRIPT = "script"
 _CONTINUATION = re.compile(r"[ \t]*\\[ \t]*\n|[ \t][\^`][ \t]*\n")
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(\w+)=(\"[^\"]*\"|'[^']*'|\S*)\s*(?:#.*)?")
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
-_END_OF_COMMAND = re.compile(r"\d?[<>].*|[|&;]+")
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+# A special token such as <|im_end|> is a value even with no quotes, as it is once a variable is filled in.
+_SHELL_SYNTAX = re.compile(
+    rf"(?P<value>{_QUOTED}|<[^\s<>]+>|\$\([^()]*\))"
+    rf"|(?:(?<!\S)\d|&)?[<>]+&?\s*(?:{_QUOTED}|[^\s|&;])+"
+    r"|(?<!\S)#.*"
+    r"|(?P<separator>[|&;]+)"
+)
 
 
 def read_trainer_arguments(words: list[str]) -> dict[str, Any]:
@@ -48,23 +55,30 @@ def _command_in(script: str, where: str) -> list[str]:
         if assignment := _ASSIGNMENT.fullmatch(line):
             variables[assignment[1]] = filled(assignment[2].strip("\"'"))
         elif line.strip() and not line.lstrip().startswith("#"):
+            first, *others = _simple_commands(filled(line))
             # A file of flags alone has one on each line.
             if commands and line.lstrip().startswith("--"):
-                commands[-1] += f" {filled(line)}"
+                commands[-1] += f" {first}"
             else:
-                commands.append(filled(line))
+                commands.append(first)
+            commands += others
     try:
-        return shlex.split(max(commands, key=lambda line: line.count("--"), default=""), comments=True)
+        return shlex.split(max(commands, key=lambda line: line.count("--"), default=""))
     except ValueError as error:
         raise ConfigError(f"{where}: cannot split the command into words: {error}") from None
+
+
+def _simple_commands(line: str) -> list[str]:
+    """The commands on a line, less redirections and comments. Quotes are kept, and hide what is in them."""
+    return _SHELL_SYNTAX.sub(
+        lambda found: found["value"] or ("\n" if found["separator"] else " "), line
+    ).split("\n")
 
 
 def _parse_flags(words: list[str]) -> dict[str, Any]:
     given: dict[str, list[str]] = {}
     values: list[str] = []
     for word in words:
-        if _END_OF_COMMAND.fullmatch(word):
-            break
         if word.startswith("--") and len(word) > 2:
             flag, equals, value = word[2:].partition("=")
             values = given[flag.replace("-", "_")] = [value] if equals else []

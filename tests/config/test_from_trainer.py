@@ -87,3 +87,24 @@ def test_a_choice_that_has_no_counterpart_is_listed_with_advice(flags):
 def test_a_pickle_of_the_arguments_is_never_loaded():
     with pytest.raises(ConfigError, match="is a pickle"):
         convert("out/training_args.bin")
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "</s>", "a|b;c&d#e>f"])
+def test_a_value_that_looks_like_shell_syntax_is_a_value(token):
+    expected = {"eos_token": token, "learning_rate": 2e-4}
+    assert read_trainer_arguments(["--eos_token", token, "--learning_rate", "2e-4"]) == expected
+    for quote in "'\"":
+        assert read_trainer_arguments([f"--eos_token {quote}{token}{quote} --learning_rate 2e-4"]) == expected
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "EOS='<|im_end|>'\ntrain --eos_token $EOS --seed 2",
+        "train --eos_token '<|im_end|>' > 'my log' 2>&1 --seed 2 &",
+        "cd work && train --eos_token '<|im_end|>' --seed 2|tee --append log",
+        "--eos_token '<|im_end|>' # Qwen's\n--seed 2",
+    ],
+)
+def test_shell_syntax_costs_no_flag(script):
+    assert read_trainer_arguments([script]) == {"eos_token": "<|im_end|>", "seed": 2}
