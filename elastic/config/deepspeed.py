@@ -132,17 +132,23 @@ def _fold_batch(raw: dict[str, Any], file: DeepSpeedFile) -> None:
     _settle(raw, "train.global_batch", file.train_batch_size, "train_batch_size")
     _settle(raw, "train.micro_batch", file.train_micro_batch_size_per_gpu, "train_micro_batch_size_per_gpu")
     accumulation = file.gradient_accumulation_steps
-    batch, micro = (
-        _stated(raw, f"train.{key}") or TrainConfig.model_fields[key].default
-        for key in ("global_batch", "micro_batch")
-    )
-    # Accumulation follows the number of workers, so a number only has to be right for one of them.
-    if all(isinstance(one, int) and one > 0 for one in (accumulation, batch, micro)) and batch % (
-        micro * accumulation
-    ):
+    batch, stated_micro = _stated(raw, "train.global_batch"), _stated(raw, "train.micro_batch")
+    micro = stated_micro or 1
+    if not (isinstance(accumulation, int) and accumulation > 0 and isinstance(micro, int) and micro > 0):
+        return
+    if batch is None and (accumulation > 1 or isinstance(file.train_micro_batch_size_per_gpu, int)):
         raise ConfigError(
-            f"deepspeed.gradient_accumulation_steps is {accumulation}, but train.global_batch is {batch} in "
-            f'micro-batches of {micro}, which no number of workers gives; set the first to "auto"'
+            f"train.global_batch is needed: deepspeed.gradient_accumulation_steps is {accumulation}, which "
+            "gives a batch only with a number of workers, and here the batch never depends on that. "
+            f"Set it to {stated_micro or 'the micro-batch'} x {accumulation} x the number of devices that "
+            "the DeepSpeed config was written for"
+        )
+    # Accumulation follows the number of workers, so a number only has to be right for one of them.
+    if isinstance(batch, int) and batch > 0 and batch % (micro * accumulation):
+        split = f" in micro-batches of {micro}" if stated_micro else ""
+        raise ConfigError(
+            f"deepspeed.gradient_accumulation_steps is {accumulation}, but train.global_batch is {batch}"
+            f'{split}, which no number of workers gives; set the first to "auto"'
         )
 
 

@@ -42,7 +42,7 @@ class OptimizerConfig(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Decay of Adam's two moments."""
     eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
+    """Added to Adam's denominator. The default for `rms_adamw` is 1e-6."""
     weight_decay: NonNegativeFloat = 0.0
     """Weight decay, applied to tensors of two or more dimensions."""
     decay_vectors: bool = False
@@ -51,6 +51,13 @@ class OptimizerConfig(Section):
     """Correct Adam's moments for their zero start. The original BERT does not."""
     clip: NonNegativeFloat = 1.0
     """The largest global gradient norm; 0 turns clipping off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_default_eps(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("type") == "rms_adamw":
+            return {"eps": 1e-6} | given
+        return given
 
 
 class ScheduleConfig(Section):

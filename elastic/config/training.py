@@ -1,6 +1,8 @@
 """The `train`, `eval`, `checkpoint` and `guard` sections."""
 
+import math
 import re
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import (
@@ -8,6 +10,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -32,7 +36,8 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = None
     """The length in passes over the data: `ceil(epochs * samples / global_batch)` steps."""
     global_batch: PositiveInt = 8
-    """Samples in a step, at any number of workers."""
+    """Samples in a step, at any number of workers. The default is rounded up to a multiple of
+    `micro_batch`."""
     micro_batch: PositiveInt = 1
     """Samples in a forward pass. It must divide `global_batch`."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -50,6 +55,16 @@ class TrainConfig(Section):
     @property
     def micro_batches(self) -> int:
         return self.global_batch // self.micro_batch
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_default_batch(cls, given: object) -> object:
+        if isinstance(given, dict) and "micro_batch" in given and "global_batch" not in given:
+            with suppress(ValidationError):  # The field's own check says what is wrong.
+                micro = TypeAdapter(PositiveInt).validate_python(given["micro_batch"])
+                micro_batches = max(1, math.ceil(cls.model_fields["global_batch"].default / micro))
+                return given | {"global_batch": micro * micro_batches}
+        return given
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "TrainConfig":

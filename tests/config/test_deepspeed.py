@@ -175,3 +175,18 @@ def test_a_deepspeed_file_of_autos_trains_retnet_for_a_length_in_epochs(tmp_path
     expected = [theirs.step(index) or theirs.get_last_lr()[0] for index in range(steps)]
     assert column(config, "lr") == pytest.approx(expected, rel=1e-12)
     assert column(config, "loss")[-1] < column(config, "loss")[0]
+
+
+@pytest.mark.parametrize(("micro", "accumulation"), [(4, 4), (2, 2), (4, 1)])
+def test_a_batch_that_would_follow_the_number_of_workers_asks_for_the_global_batch(micro, accumulation):
+    file = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
+    with pytest.raises(
+        ConfigError, match=f"global_batch is needed.* {micro} x {accumulation} x the"
+    ) as refusal:
+        minimal_config(deepspeed=file)
+    assert "8" not in str(refusal.value)
+    assert minimal_config("train.global_batch=32", deepspeed=file).train.global_batch == 32
+
+
+def test_a_micro_batch_alone_in_the_file_moves_the_default_batch():
+    assert minimal_config(deepspeed={"train_micro_batch_size_per_gpu": 16}).train.global_batch == 16

@@ -83,7 +83,11 @@ def test_a_heading_with_nothing_under_it_takes_the_defaults():
         ("eval.every=often", "eval.every is 'often', but should be a whole number or be 'epoch'"),
         ("schedule.warmup=1.5", "neither a whole number of steps nor a ratio"),
         ("schedule.decay=50", "schedule.decay has no effect on a cosine schedule"),
-        ("train.micro_batch=3", "train.micro_batch (3) must divide train.global_batch (8)"),
+        (
+            "train={steps: 1, micro_batch: 3, global_batch: 8}",
+            "train.micro_batch (3) must divide train.global_batch (8)",
+        ),
+        ("train.micro_batch=0", "train.micro_batch is 0, but should be greater than 0"),
         ("name=../other", "cannot name a folder"),
         ("name=a/b", "cannot name a folder"),
         ("storage=C:\\runs", "is a Windows path"),
@@ -158,3 +162,14 @@ def test_any_value_under_any_key_gives_a_config_that_reads_back_or_a_config_erro
     with contextlib.suppress(ConfigError):
         config = minimal_config(*overrides, deepspeed="configs/deepspeed/zero2-auto.json")
     assert config is None or load_config(config) == config
+
+
+@pytest.mark.parametrize(("micro", "batch"), [(1, 8), (3, 9), (4, 8), (7, 14), (16, 16), ("'16'", 16)])
+def test_the_default_batch_is_the_smallest_multiple_of_the_micro_batch_that_reaches_8(micro, batch):
+    assert minimal_config(f"train.micro_batch={micro}").train.global_batch == batch
+
+
+def test_rms_adamw_has_a_default_eps_of_its_own():
+    assert minimal_config().optimizer.eps == 1e-8
+    assert minimal_config("optimizer.type=rms_adamw").optimizer.eps == 1e-6
+    assert minimal_config("optimizer.type=rms_adamw", "optimizer.eps=1e-8").optimizer.eps == 1e-8
