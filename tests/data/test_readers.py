@@ -159,7 +159,14 @@ def test_any_text_survives_quoting_and_a_json_buffer_that_ends_anywhere(document
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_BLOCK", block)
         for name, content in forms.items():
-            assert [row["text"] for _, row in read(saved(Path(scratch), name, content))] == documents, name
+            path = saved(Path(scratch), name, content)
+            try:
+                found = read(path)
+            except DataError as error:
+                if name != "a.tsv" or "could be one quoted row" not in str(error):
+                    raise
+                found = read(path, quoting=True)
+            assert [row["text"] for _, row in found] == documents, name
 
 
 def test_a_space_after_each_delimiter_is_not_part_of_the_text(tmp_path):
@@ -213,7 +220,23 @@ def test_options_settle_what_a_file_leaves_open(tmp_path):
 
 
 GOOD = '{"text": "fine"}\n'
+NESTED = '{"content": "real doc", "comments": [{"text": "c1"}]}\n'
+OPEN_QUOTE = 'id\ttext\n1\t"It was late\n2\tsecond row\n3\the said so."\n'
 BROKEN = {
+    "nested.jsonl": (NESTED * 2, r' line 1: no field "text" \(found "content"'),
+    "nested-later.json": (
+        json.dumps(ROWS[0], indent=1) + NESTED,
+        r' line 4: no field "text" \(found "content"',
+    ),
+    "lists.jsonl": ('["a","b"]\n["c","d"]\n', " line 1: .*a list with the str 'a'"),
+    "two-arrays.json": ('["a",\n"b"]\n["c","d"]\n', " line 3: a second array starts"),
+    "row-like-header.csv": (
+        "id,type,content\n1,text,Hello there\n2,text,Second\n",
+        r' line 1: no field "text" \(found "id", "type", "content"\)',
+    ),
+    "one-column-row-like-header.csv": ("type\ntext\nimage\n", r' line 1: no field "text" \(found "type"\)'),
+    "title-or-header.csv": ("text\ntext, images and sound\nHello, world\n", " line 1: .* header on line 2"),
+    "merged.tsv": (OPEN_QUOTE, " line 2: .*one quoted row or 3 rows; set data.quoting"),
     "other-field.jsonl": (
         GOOD + '{"content": "a"}',
         r' line 2: no field "text" \(found "content"\); set data.text_f',
@@ -275,3 +298,51 @@ def test_whatever_is_not_trained_on_is_counted_or_noted(tmp_path):
         assert prepared.unusable == {"no text": 2}
         assert ["above it" in note or "line 6 repeats" in note for note in prepared.notes] == [True, True]
         assert prepared.open().source(1) == (str(path), 7)
+
+
+def test_rows_taken_from_inside_an_object_are_noted_with_their_key(tmp_path):
+    (note,) = prepare_whole(tmp_path, saved(tmp_path, "a.json", FORMS["wrapped.json"])).notes
+    assert 'the list under "data"' in note
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("first", ["a", "a" * 100_000], ids=["short", "long"])
+def test_a_list_on_each_line_is_a_row_on_each_line(tmp_path, name, first):
+    rows = read(saved(tmp_path, name, jsonl([[first, "b"], ["c", "d"]])))
+    assert rows == [(1, {"text": [first, "b"]}), (2, {"text": ["c", "d"]})]
+
+
+def test_arrays_of_objects_that_were_joined_give_all_their_rows(tmp_path):
+    rows = read(saved(tmp_path, "a.json", jsonl([ROWS[:3], ROWS[3:]])))
+    assert [row["text"] for _, row in rows] == DOCUMENTS
+
+
+def test_the_fixes_that_an_ambiguous_table_is_offered_work(tmp_path):
+    path = saved(tmp_path, "a.tsv", OPEN_QUOTE)
+    assert [row["text"] for _, row in read(path, quoting=False)] == [
+        '"It was late',
+        "second row",
+        'he said so."',
+    ]
+    assert read(path, quoting=True) == [(2, {"text": "It was late\n2\tsecond row\n3\the said so."})]
+    rows = read(saved(tmp_path, "a.csv", 'text\n"text, images and sound"\nHello, world\n'))
+    assert [row["text"] for _, row in rows] == ["text, images and sound", "Hello, world"]
+
+
+def test_a_quoted_line_break_in_a_tsv_needs_no_option_where_the_lines_cannot_be_rows(tmp_path):
+    assert read(saved(tmp_path, "a.tsv", 'id\ttext\n1\t"a\nb"\n')) == [(2, {"text": "a\nb"})]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"sentences": ["One.", "Two."]},
+        {"prompt": [{"role": "user", "content": "a"}], "completion": [{"role": "assistant", "content": "b"}]},
+        {"prompt": "[1, 2]", "completion": '[{"name": "b"}]'},
+        {"prompt": "", "completion": "[]"},
+        {"text": "[1, 2]"},
+    ],
+)
+def test_a_csv_cell_is_a_list_only_in_a_column_of_lists_or_as_a_chat(tmp_path, row):
+    cells = {name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()}
+    assert read(saved(tmp_path, "a.csv", delimited([cells])), [list(row)]) == [(2, row)]

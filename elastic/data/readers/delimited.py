@@ -15,7 +15,8 @@ from elastic.data.readers.source import NumberedRow, Source
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 20
 _NO_DELIMITER = "\0"
-_LIST_FIELDS = re.compile(r"messages|spans|labels|.*_ids|.*_mask")
+_LIST_FIELDS = re.compile(r"messages|sentences|spans|labels|.*_ids|.*_mask")
+_TEXT_OR_CHAT_FIELDS = ("prompt", "completion")
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,15 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[NumberedRow
         raise source.error(header.number, str(error)) from None
     places = {name: header.names.index(name) for match in matches for name in match.values()}
     lists = [name for name in places if _LIST_FIELDS.fullmatch(name.strip().lower())]
+    chats = [name for name in places if name.strip().lower() in _TEXT_OR_CHAT_FIELDS]
     width = max(n for n, name in enumerate(header.names, 1) if name.strip())
     quoted = source.config.quoting
     if quoted is None:
         quoted = usual_delimiter != "\t" or _quotes_are_markup(source, header)
+    is_tsv = header.delimiter == "\t" or (header.delimiter == _NO_DELIMITER and usual_delimiter == "\t")
     for number, cells, text in _records(source, header, quoted):
+        if "\n" in text and is_tsv and source.config.quoting is None:
+            _refuse_merged_rows(source, header, number, text)
         if not text.strip() or (len(cells) > 1 and not "".join(cells).strip()):
             continue
         if cells == header.names and width > 1:
@@ -58,6 +63,8 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[NumberedRow
         record: dict[str, object] = {name: cells[place] for name, place in places.items()}
         for name in lists:
             record[name] = _as_list(cells[places[name]])
+        for name in chats:
+            record[name] = _as_chat(cells[places[name]])
         yield number, source.fields.fill(matches, record), len(text)
 
 
@@ -66,6 +73,26 @@ def _as_list(cell: str) -> object:
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
     return cell or None
+
+
+def _as_chat(cell: str) -> object:
+    """Any other JSON stays text, since a model may be taught to write it."""
+    value = _as_list(cell)
+    if isinstance(value, list) and value and all(isinstance(one, dict) and "role" in one for one in value):
+        return value
+    return cell
+
+
+def _refuse_merged_rows(source: Source, header: _Header, number: int, text: str) -> None:
+    """In a TSV with no quoting, a quote that opens one row and another that ends a later one look paired."""
+    lines = text.split("\n")
+    tabs = [line.count("\t") for line in lines if line.strip()]
+    if len(tabs) > 1 and set(tabs) == {len(header.names) - 1}:
+        raise source.error(
+            number,
+            f"the lines from here to {number + len(lines) - 1} could be one quoted row or {len(tabs)} rows; "
+            "set data.quoting: true if they are one, or false if this file's quotes are plain text",
+        )
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -95,10 +122,32 @@ def _find_header(source: Source, usual: str) -> _Header | None:
         )
     header = headers[0]
     # A title may itself read "Text", but the true header then follows with more columns.
-    if len(headers) > 1 and _named(headers[1]) > _named(header) and _is_followed(headers[1], header, top):
+    if (
+        len(headers) > 1
+        and _named(headers[1]) > _named(header) == 1
+        and _is_followed(headers[1], header, top)
+    ):
+        if len(header.names) == 1 and not _is_set_apart(headers[1], top):
+            raise source.error(
+                header.number,
+                f"this could be the header of one column, or a title above a header on line "
+                f"{headers[1].number}; put double quotes round that line if it is text, or remove the title",
+            )
         header = headers[1]
-    if above := sum(number < header.number for number, _ in top) - bool(stated):
-        source.notes.append(f"the header is on line {header.number}; {above} line(s) above it are not read")
+    above = [(number, line) for number, line in top[bool(stated) :] if number < header.number]
+    for number, line in above:
+        # A line as wide as the header is no title. It is the true header, and ours is a row of data.
+        rival = max((_Header(number, _cells(line, one), one) for one in delimiters), key=_named)
+        if _named(rival) >= _named(header):
+            raise source.error(
+                number,
+                f"{source.fields.missing(rival.names)}, "
+                f"or remove this line if the header is line {header.number}",
+            )
+    if above:
+        source.notes.append(
+            f"the header is on line {header.number}; {len(above)} line(s) above it are not read"
+        )
     # With one column there is nothing to separate, so a comma is part of the text.
     return header if len(header.names) > 1 else _Header(header.number, header.names, _NO_DELIMITER)
 
@@ -112,6 +161,12 @@ def _is_followed(header: _Header, title: _Header, top: list[tuple[int, str]]) ->
     after = [line for number, line in top if number > header.number]
     close = header.number - title.number <= 4
     return close and bool(after) and len(_cells(after[0], header.delimiter)) == len(header.names)
+
+
+def _is_set_apart(header: _Header, top: list[tuple[int, str]]) -> bool:
+    """Whether a table visibly starts here: a blank line above, none below, and no comma spaced as prose's."""
+    filled = {number for number, _ in top}
+    return header.number - 1 not in filled and header.number + 1 in filled and not header.is_spaced
 
 
 class _BadQuoting(Exception):

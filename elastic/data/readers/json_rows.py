@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TextIO
 
 from pydantic_core import from_json
@@ -39,7 +40,7 @@ def read_json(source: Source, *, lines: bool) -> Iterator[NumberedRow]:
     text = source.head_text.lstrip()
     first, newline, _ = text.replace("\r", "\n").partition("\n")
     if text.startswith("[") and not re.match(r"\[[ ]*[0-9]", first):
-        lines = False
+        lines = _has_a_list_on_each_line(source, source.config.max_row_bytes if lines else _BLOCK)
     elif newline:
         try:
             value = json.loads(first, strict=False)
@@ -47,6 +48,20 @@ def read_json(source: Source, *, lines: bool) -> Iterator[NumberedRow]:
         except (ValueError, RecursionError):
             lines = lines and first.strip() != "{"
     return _read_lines(source) if lines else _read_values(source)
+
+
+def _has_a_list_on_each_line(source: Source, longest: int) -> bool:
+    """Whether the first line is a whole list, not itself of rows with fields, and more follows it."""
+    with source.open_text() as text:
+        parts = (part.lstrip("\ufeff").strip() for part in iter(lambda: text.readline(longest), ""))
+        top = list(islice(filter(lambda part: not _SPACE.fullmatch(part), parts), 2))
+    if len(top) < 2 or not top[0].endswith("]"):
+        return False
+    try:
+        first = json.loads(top[0], strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return bool(first) and not (isinstance(first[0], dict) and source.fields.fit(list(first[0])))
 
 
 def _read_lines(source: Source) -> Iterator[NumberedRow]:
@@ -72,24 +87,36 @@ def _read_lines(source: Source) -> Iterator[NumberedRow]:
 def _read_values(source: Source) -> Iterator[NumberedRow]:
     with source.open_text() as text:
         stream = _Values(source, text)
-        while stream.peek():
-            for number, value, written in stream.elements() if stream.peek() == "[" else [stream.value()]:
-                records = _unwrapped(source, value) if stream.is_at_top else [value]
+        is_first = True
+        while start := stream.peek():
+            for number, value, written in stream.elements() if start == "[" else [stream.value()]:
+                if start == "[" and not is_first and not isinstance(value, dict):
+                    raise source.error(
+                        number,
+                        "a second array starts, so either arrays or their elements could be the rows; "
+                        "write each row as a JSON object",
+                    )
+                is_whole_file = is_first and start != "[" and not stream.peek()
+                records = _unwrapped(source, value) if is_whole_file else [value]
                 for record in records:
                     row = _row(source, number, record)
                     if _SURROGATE.search(written) if len(records) == 1 else True:
                         _whole_characters(source, number, row)
                     yield number, row, len(written) // len(records)
+            is_first = False
 
 
 def _unwrapped(source: Source, value: object) -> list[object]:
     """The rows of `{"version": 1, "data": [...]}`, where exactly one key holds a list of rows."""
     if isinstance(value, dict) and not source.fields.fit(list(value)):
-        lists = [
-            item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
+        keys = [
+            key
+            for key, item in value.items()
+            if isinstance(item, list) and item and isinstance(item[0], dict)
         ]
-        if len(lists) == 1:
-            return lists[0]
+        if len(keys) == 1:
+            source.notes.append(f'the rows are the list under "{keys[0][:40]}"; nothing outside it is read')
+            return value[keys[0]]
     return [value]
 
 
@@ -131,7 +158,6 @@ class _Values:
     def __init__(self, source: Source, text: TextIO) -> None:
         self._source, self._text = source, text
         self._buffer, self._position, self._line = "", 0, 1
-        self.is_at_top = True
 
     def peek(self) -> str:
         """The next character that is not white space; empty at the end."""
@@ -142,7 +168,6 @@ class _Values:
 
     def elements(self) -> Iterator[tuple[int, object, str]]:
         self._advance(self._position + 1)
-        self.is_at_top = False
         while self.peek() != "]":
             if not self.peek():
                 raise self._source.error(self._line, "the file ends inside a JSON array; copy it again")
@@ -152,7 +177,6 @@ class _Values:
             elif self.peek() not in ("]", ""):
                 raise self._source.error(self._line, "not valid JSON: a comma is missing between two rows")
         self._advance(self._position + 1)
-        self.is_at_top = True
 
     def value(self) -> tuple[int, object, str]:
         """The line that the next value starts on, the value, and its text."""
