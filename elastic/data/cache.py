@@ -36,6 +36,7 @@ class Findings(BaseModel):
     """What reading a set found beside its documents."""
 
     unusable: dict[str, int] = {}
+    cut: dict[str, int] = {}
     notes: list[tuple[int, str]] = []
     """By the number of the file, since a cached store outlives its files' names."""
     largest_token: int = 0

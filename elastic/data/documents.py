@@ -19,6 +19,8 @@ class Document:
     """Where each part (a sentence, a span) ends, as offsets into `tokens`."""
     loss_mask: np.ndarray | None = None
     """Which tokens are labels. None means all."""
+    cut: str | None = None
+    """What the row lost, if it was cut short. Such rows are counted by this and reported."""
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,7 @@ class _Preparer:
             "name": name,
             "weight": found.data_set.weight,
             "unusable": manifest.findings.unusable,
+            "cut": manifest.findings.cut,
             "notes": notes,
         }
         held_out = {"name": "eval" if name == "train" else name}

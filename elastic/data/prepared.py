@@ -33,6 +33,8 @@ class PreparedSet(BaseModel):
     tokens: int
     unusable: dict[str, int] = {}
     """How many rows the task could not use, by reason."""
+    cut: dict[str, int] = {}
+    """How many rows the task cut short, by what they lost."""
     notes: list[str] = []
     """Files and lines that were passed over, and anything else that reading had to decide."""
 
@@ -66,12 +68,13 @@ class PreparedData(BaseModel):
     """A remark on files that are both trained on and scored."""
 
     def remarks(self) -> list[str]:
-        """All that the user should hear: rows that are not used, files that are not read, and overlap."""
+        """All that the user should hear: rows cut or not used, files not read, and overlap."""
         found = []
         for role, sets in (("train", self.train), ("eval", self.eval)):
             for one in sets:
                 label = f"data.{role}" if one.name == role else f"data.{role} set {one.name}"
                 found += [f"{label}: {count:,} row(s) not used: {why}" for why, count in one.unusable.items()]
+                found += [f"{label}: {count:,} row(s) cut short: {what}" for what, count in one.cut.items()]
                 found += one.notes
         return list(dict.fromkeys([*found, *self.overlap]))
 

@@ -128,6 +128,9 @@ class Tokeniser:
             else:
                 raise self._error(batch, place, result.cause)
         self.findings.unusable = dict(unusable)
+        self.findings.cut = dict(
+            Counter(self.findings.cut) + Counter(one.cut for one in documents if one.cut)
+        )
         if documents:
             self._check_ids(batch, kept, documents)
             writer.add(documents, np.array(batch.files)[kept], np.array(batch.numbers)[kept])

@@ -93,7 +93,8 @@ class ConversationEncoder:
             return Unusable("no answer")
         if not is_answer[: self.length].any():
             return Unusable("no label left within data.seq_len")
-        return Document(tokens[: self.length], loss_mask=is_answer[: self.length])
+        cut = "the answer runs past data.seq_len" if is_answer[self.length :].any() else None
+        return Document(tokens[: self.length], loss_mask=is_answer[: self.length], cut=cut)
 
     def _render(self, row: Row) -> _Rendered | Unusable | Malformed:
         try:

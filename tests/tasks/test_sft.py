@@ -170,3 +170,10 @@ def test_packed_rows_give_the_loss_that_they_give_apart(tmp_path, model_type):
 def test_packing_is_refused_for_a_model_that_would_mix_rows(tmp_path):
     with pytest.raises(ConfigError, match=r"task.packing: a retnet model"):
         Prepared(recipe_config(tmp_path, "retnet", task={"type": "sft", "packing": True}))
+
+
+def test_rows_that_lose_part_of_their_answer_are_reported_from_the_cache_too(tmp_path):
+    rows = [{"prompt": "1234", "completion": answer} for answer in ("5", "567", "5678", "56789abc")]
+    for _ in range(2):
+        remarks = sft(tmp_path, rows, seq_len=8).job.data.remarks()
+        assert "data.train: 2 row(s) cut short: the answer runs past data.seq_len" in remarks
