@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install corpus demo lint test test-long test-ray-up test-gpu
+.PHONY: install corpus demo lint soak bench test test-long test-ray-up test-gpu
 
 install: $(INSTALLED)
 
@@ -37,3 +37,12 @@ test-ray-up: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
+
+soak: install
+	scripts/offline $(BIN)/python -m benchmarks.soak $(ARGS)
+
+# Each needs the machine to itself. `make bench BENCHMARKS=steps` runs one.
+BENCHMARKS ?= recovery checkpoints steps exact growth
+
+bench: install corpus
+	for name in $(BENCHMARKS); do scripts/offline $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done

@@ -19,7 +19,7 @@ from elastic.cluster.drill.stage import Driver
 from elastic.config.load import load_config
 from elastic.reports.status import read_status
 from elastic.training.local import train_locally
-from tests.support.runs import tiny_config, trajectory
+from tests.support.runs import four_step_epochs, tiny_config, trajectory
 from tests.support.staging import ROOT, attempts, await_no_survivor, fork_server_and_forks
 
 pytestmark = pytest.mark.ray
@@ -123,6 +123,29 @@ def test_a_run_is_bit_identical_after_a_killed_worker_a_killed_driver_a_torn_ind
     events = driver.run.history().events
     assert elastic.train(config, quiet=True).state == "finished"
     assert driver.run.history().events == events
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_a_driver_killed_on_an_epoch_boundary_and_mid_epoch_leaves_no_trace(tmp_path, stage, precision):
+    changes = SETTINGS | {"train": {"threads": 1, "precision": precision}, "data": four_step_epochs(tmp_path)}
+    changes["checkpoint"] = {"every": 2}
+    reference, config = (tiny_config(tmp_path, name, stage, **changes) for name in ("reference", "run"))
+    train_locally(reference, 2)
+    driver = Driver(load_config(config), tmp_path, {})
+    try:
+        for attempt, saved in enumerate([4, 10]):
+            driver.gate().close(saved + 1, attempt)
+            hold(driver.start(), saved + 1, attempt)
+            driver.until(lambda saved=saved: read_status(driver.run).durable_step == saved)
+            driver.kill()
+        driver.gate().open()
+        assert driver.start().wait() == 0
+    finally:
+        driver.kill()
+    assert attempts(driver) == [("start", 2, 0), ("driver_lost", 2, 4), ("driver_lost", 2, 10)]
+    assert trajectory(config) == trajectory(reference)
 
 
 @pytest.mark.long
