@@ -42,7 +42,7 @@ class DataConfig(Section):
     text_field: str = Field("text", min_length=1)
     """The column that holds the text, or its token ids."""
     seq_len: PositiveInt = 512
-    """Tokens in a sample."""
+    """Tokens in a sample. The default is lowered for a model with fewer positions."""
     mixing: Mixing = "concatenate"
     """How training sets share the steps. `concatenate` shuffles them as one. `weight`, the default once sets
     have weights, draws in those proportions. `size` gives each step to one set, in proportion to size."""

@@ -89,10 +89,10 @@ def _pretrained_config(model: ModelConfig) -> PreTrainedConfig:
             trust_remote_code=model.trust_remote_code,
         )
     except Exception as error:  # The Hub's errors share no base with those of a folder.
-        cause = " ".join(str(error).split())[:400]
+        cause = " ".join(str(error).split())
         if "trust_remote_code" in cause:
             cause = "it runs code of its own; if you trust that code, set model.trust_remote_code: true"
-        raise ConfigError(f"model.name: cannot load {model.name}: {cause}") from error
+        raise ConfigError(f"model.name: cannot load {model.name}: {cause[:400]}") from error
 
 
 def _refuse_unknown_keys(

@@ -59,7 +59,7 @@ def config_with_code(tmp_path, mark, model_type, **model):
 
 @pytest.mark.parametrize("tokenizer", [None, "bytes"])
 def test_a_model_that_needs_its_own_code_is_refused_without_running_it(tmp_path, mark, tokenizer):
-    with pytest.raises(ConfigError, match=r"code of its own|contains custom code"):
+    with pytest.raises(ConfigError, match=r"set model\.trust_remote_code: true"):
         prepare(config_with_code(tmp_path, mark, "own", tokenizer=tokenizer))
     assert not mark.exists()
 
