@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]
 SETTINGS = {"train": {"steps": 16, "global_batch": 4, "exact": True}, "checkpoint": {"every": 4}}
 PROGRAMS = Path(sys.executable).parent
 PATIENCE = 600
+RAYS_OWN_GRACE = 3
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +142,7 @@ def test_submit_outlasts_its_driver_its_head_and_every_disk_on_failing_s3(s3, st
     assert SECRET.encode() not in everything and KEY_ID.encode() not in everything
 
 
+@pytest.mark.long
 def test_a_plain_ray_job_trains_and_both_ways_of_stopping_a_job_save_first(start, tmp_path, undisturbed):
     project, gate = tmp_path / "project", Gate(tmp_path, "step")
     config = tiny_config(tmp_path, **SETTINGS)
@@ -157,7 +160,13 @@ def test_a_plain_ray_job_trains_and_both_ways_of_stopping_a_job_save_first(start
         job = start("ray", "job", "submit", *address, *options, "--", "python", "jobs/train.py", "run.json")
         job.until(gate.held)
         assert "Ray job plain" in read_status(run).driver
-        start("ray", "job", "stop", *address, "plain").exits_with(0)
+        saving = Gate(tmp_path, "save.begin")
+        saving.close(6)
+        stopping = start("ray", "job", "stop", *address, "plain")
+        job.until(saving.held)
+        time.sleep(2 * RAYS_OWN_GRACE)  # The slow save that this test is about.
+        saving.open()
+        stopping.exits_with(0)
         job.exits_with(0)
         assert (read_status(run).state, read_status(run).durable_step) == ("stopped", 6)
 
