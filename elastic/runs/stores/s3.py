@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from pyarrow.fs import (
@@ -17,6 +18,7 @@ from elastic.runs.stores.base import Absent, Entry
 from elastic.runs.stores.objects import ObjectStore
 
 _CONNECT_TIMEOUT, _SILENCE_TIMEOUT = 5, 20
+_CONNECTIONS = 32
 
 
 class S3Store(ObjectStore):
@@ -52,6 +54,8 @@ class S3Store(ObjectStore):
         )
 
     def read(self, path: str, offset: int, length: int | None) -> bytes:
+        if not offset and length is None:
+            return self._read_whole(path)
         try:
             with self.filesystem().open_input_file(path) as file:
                 available = max(0, file.size() - offset)
@@ -94,6 +98,19 @@ class S3Store(ObjectStore):
         # Arrow would take three requests, and leave a marker for the folder behind.
         self.client(self._boto).delete_object(Bucket=self.bucket, Key=self.key(path))
 
+    def _read_whole(self, path: str) -> bytes:
+        # Arrow asks for the size and then for that many bytes, which tears a file that is replaced between.
+        client = self.client(self._boto)
+        try:
+            reply = client.get_object(Bucket=self.bucket, Key=self.key(path))
+        except client.exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                raise
+            self._confirm_bucket()
+            raise Absent from None
+        with closing(reply["Body"]) as body:
+            return body.read()
+
     def _region(self) -> str:
         if "region" in self.options:
             return self.options["region"]
@@ -114,6 +131,7 @@ class S3Store(ObjectStore):
         config = Config(
             connect_timeout=_CONNECT_TIMEOUT,
             read_timeout=_SILENCE_TIMEOUT,
+            max_pool_connections=_CONNECTIONS,
             # A hidden retry of a conditional write would report our own first try as someone else's.
             retries={"total_max_attempts": 1},
             # Both clients must reach the same server, and Arrow reads no endpoint from ~/.aws/config.

@@ -121,3 +121,13 @@ def test_an_endpoint_in_the_location_wins_and_is_passed_on(s3, s3_port, folder):
     direct = Folder(f"{s3.location}?endpoint_override=127.0.0.1:{s3_port}&scheme=http")
     assert Folder((direct / "sub").location).create("file", b"data")
     assert direct.read("sub/file") == b"data"
+
+
+@pytest.mark.parametrize("server", ["s3", "gcs"])
+def test_a_whole_file_is_read_in_one_request_so_that_replacing_it_cannot_tear_it(server, request):
+    server = request.getfixturevalue(server)
+    folder = Folder(server.location)
+    folder.write("file", b"data")
+    server.proxy.requests.clear()
+    assert folder.read("file") == b"data"
+    assert [(one.method, one.headers.get("range")) for one in server.proxy.requests] == [("GET", None)]
