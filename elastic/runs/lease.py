@@ -98,6 +98,31 @@ def lease_holder(run: Run) -> Holder | None:
     return holder if time.time() - (beat.time if beat else holder.acquired) < EXPIRY else None
 
 
+class LeaseWatch:
+    """Unlike `lease_holder`, this goes by our own clock, so it takes `expiry` to give a silent holder up."""
+
+    def __init__(self, run: Run, expiry: float = EXPIRY) -> None:
+        self.generation = 0
+        self.saw_life = False
+        """Whether the heartbeat has moved between two looks."""
+        self._run, self._expiry = run, expiry
+        self._beat: Heartbeat | None = None
+        self._changed_at = 0.0
+
+    def may_be_held(self) -> bool:
+        folder = self._run.folder
+        generation = holders.newest_generation(folder)
+        if not generation:
+            return False
+        holder, beat = holders.read_holder(folder, generation), holders.read_heartbeat(folder, generation)
+        if (generation, beat) != (self.generation, self._beat):
+            self.saw_life = self.generation > 0
+            self.generation, self._beat, self._changed_at = generation, beat, time.monotonic()
+        if (beat and beat.released) or (holder and holder.is_known_dead()):
+            return False
+        return time.monotonic() - self._changed_at < self._expiry
+
+
 def _wait_until_vacant(run: Run, generation: int, expiry: float) -> None:
     """Watch the heartbeat by our own clock, so that a holder with a wrong one is not robbed."""
     holder = holders.read_holder(run.folder, generation)

@@ -11,7 +11,7 @@ from elastic.config.validation import validate_section
 from elastic.errors import CheckpointError, InputError, TrainingFailedError
 from elastic.reports.status import RunStatus, read_status
 from elastic.runs.events import Extended, Rewound
-from elastic.runs.lease import Lease, lease_holder
+from elastic.runs.lease import EXPIRY, Lease, LeaseWatch
 from elastic.runs.run import Run
 from elastic.training.schedules import Schedule
 
@@ -19,16 +19,16 @@ _LOCAL_PAUSE, _OBJECT_PAUSE = 0.2, 1.0
 _SHORTEST_DEFAULT_REWARM = 10
 
 
-def stop_run(run: Run, timeout: float | None = None) -> RunStatus:
+def stop_run(run: Run, timeout: float | None = None, *, expiry: float = EXPIRY) -> RunStatus:
     """Ask a running run to save and stop, and wait until its driver has let go of it."""
-    status = read_status(run)
-    if status.state != "running":
-        return status
+    # A live run reads as failed when its clock is behind or its heartbeat is late, so the lease decides.
+    before, lease = read_status(run), LeaseWatch(run, expiry)
+    if not lease.may_be_held() or _has_ended(run, lease.generation):
+        return read_status(run)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    holder = lease_holder(run)
     # A driver that is starting, or taking over, clears what earlier ones were asked; so ask until it ends.
-    while holder is not None:
-        if not run.stop_requested() and read_status(run).state == "running":
+    while lease.may_be_held():
+        if not run.stop_requested() and not _has_ended(run, lease.generation):
             run.request_stop()
         if time.monotonic() >= deadline:
             raise TrainingFailedError(
@@ -36,16 +36,23 @@ def stop_run(run: Run, timeout: float | None = None) -> RunStatus:
                 "and `elastic status` shows when it has"
             )
         time.sleep(_LOCAL_PAUSE if run.folder.local_path else _OBJECT_PAUSE)
-        holder = lease_holder(run)
     # With no driver left to see it, a request would only stop the next one.
     run.clear_stop()
     status = read_status(run)
-    if status.state == "failed":
+    if status.state == "failed" and (before.state == "running" or lease.saw_life):
         raise TrainingFailedError(
             f"{run.location} failed before it could save and stop: {status.detail}. "
             f"It is durable at step {status.durable_step}"
         )
     return status
+
+
+def _has_ended(run: Run, generation: int) -> bool:
+    """Whether the holder of this generation has nothing left to stop."""
+    history = run.history()
+    return history.ended is not None and (
+        history.ended.state == "finished" or history.ended_generation >= generation
+    )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastic.errors import TrainingFailedError
+from elastic.reports.status import read_status
+from elastic.runs import holders
 from elastic.runs.events import RunEnded
 from elastic.training.amend import stop_run
 from tests.support.cli import elastic, snapshot
@@ -56,3 +58,30 @@ def test_stopping_a_run_that_is_not_running_leaves_no_request_for_the_next_drive
     before = snapshot(location)
     assert elastic("stop", location) == (0, "run is finished, at step 12\n", "")
     assert snapshot(location) == before
+
+
+@pytest.fixture
+def remote_run(config):
+    """Held, as generation 2, from another machine whose last heartbeat looks an hour old."""
+    with held_run(config) as (run, _):
+        pass
+    elsewhere = {"process_table": "another machine", "acquired": time.time() - 3600}
+    assert holders.claim(run.folder, holders.Holder.this_process(2).model_copy(update=elsewhere))
+    holders.write_heartbeat(run.folder, 2, holders.Heartbeat(count=1, time=time.time() - 3600))
+    run.begin_attempt(2, 1, "start")
+    assert read_status(run).state == "failed"
+    return run
+
+
+def test_a_live_run_that_reads_as_failed_is_stopped(remote_run):
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(stop_run, remote_run, 120, expiry=3600)
+        wait_for_request(remote_run)
+        remote_run.append(RunEnded(state="stopped", step=0), 2)
+        holders.write_heartbeat(remote_run.folder, 2, holders.Heartbeat(count=2, released=True))
+    assert stopping.result().state == "stopped"
+
+
+def test_a_holder_that_stays_silent_is_given_up_and_no_request_is_left(remote_run):
+    assert stop_run(remote_run, expiry=0.5).state == "failed"
+    assert not remote_run.stop_requested()
