@@ -1,9 +1,10 @@
 # An on-demand head that runs no worker, and spot GPU workers. Checked against Ray's schema; never launched.
-# Make an instance profile that may use the run's bucket, name it below, then from the root of this checkout:
+# Make the instance profiles elastic-head and elastic-worker, with the permissions that docs/clusters.md
+# lists. Then, from the root of this checkout:
 #
 #   ray up configs/cluster/aws.yaml
 #
-# Give the run `storage: s3://...` and `cluster: {spot_notices: aws}`.
+# Give the run `storage: s3://...` and `cluster: {device: gpu, spot_notices: aws}`.
 cluster_name: elastic
 auth_mode: token
 max_workers: 8
@@ -24,8 +25,10 @@ available_node_types:
   head:
     resources: {CPU: 0}
     node_config:
-      # The driver tokenises here. Ray gives the head a role that may use EC2 and S3.
+      # The driver tokenises here.
       InstanceType: m6i.2xlarge
+      # Ray's default role may neither pass the workers their role nor look their image up.
+      IamInstanceProfile: {Name: elastic-head}
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # Room for the token store, which each node keeps a copy of.
       BlockDeviceMappings: &disk

@@ -141,7 +141,7 @@ class Attempt:
         if failure.kind in ("lost", "peer", "ray") and (lost := self.fleet.lost(self.nodes)):
             return replace(failure, kind="node_lost", detail=f"{self._names(lost)} was lost")
         if failure.kind in ("lost", "hang", "exception") and failure.rank is not None:
-            self.fleet.blame(self.group.workers[failure.rank].node_id)
+            return replace(failure, node_id=self.group.workers[failure.rank].node_id)
         return failure
 
     def _investigate(self, hang: Hang) -> Failure:

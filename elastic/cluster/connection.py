@@ -23,6 +23,9 @@ from elastic.errors import ConfigError, TrainingFailedError
 
 RAY_THREAD = "elastic-ray"
 """The name of every thread of ours that calls Ray. None may outlive the connection."""
+CLUSTER_LOST = "lost the Ray cluster"
+STORAGE_FAILED_EARLY = "Storage failed before this job began to train, so the run is as it was."
+"""`elastic submit` looks for these two in a job's last words."""
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _OWN_INTERPRETER = ("py_executable", "container", "image_uri")
 
@@ -153,7 +156,7 @@ def connect(config: RunConfig, model_type: str, log: RunLog) -> Iterator[Connect
             yield Connection(runtime_env, local, cwd)
         except ray.exceptions.RayError as error:
             raise ClusterLostError(
-                f"lost the Ray cluster: {error}\nThe same command goes on from storage, on any cluster."
+                f"{CLUSTER_LOST}: {error}\nThe same command goes on from storage, on any cluster."
             ) from error
 
 

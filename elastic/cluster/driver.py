@@ -2,15 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from elastic.checkpoint.catalog import Catalog
-from elastic.cluster.connection import ClusterLostError, check_placement, connect
+from elastic.cluster.connection import (
+    STORAGE_FAILED_EARLY,
+    ClusterLostError,
+    check_placement,
+    connect,
+    in_ray_job,
+)
 from elastic.cluster.logs import RunLog
 from elastic.cluster.shipping import Shipment, pack
 from elastic.cluster.stopping import StopRequests
 from elastic.config.schema import RunConfig
-from elastic.errors import ElasticError
+from elastic.errors import ElasticError, StorageError
 from elastic.reports.status import RunStatus, read_status
 from elastic.runs.events import RunEnded
 from elastic.runs.lease import Lease
@@ -29,17 +35,36 @@ def drive(
     `on_prepare` hears how far tokenising has come. `on_start` is called once the run exists and is ours.
     """
     check_placement(config)
-    job = prepare(config, on_prepare)
-    shipment = pack(config.task.type)
-    run = Run(config.run_location)
-    if not _is_finished(run):
-        with Lease.acquire(run) as lease, StopRequests(run) as stop:
+    with contextlib.ExitStack() as held:
+        with _marking_storage_failures():
+            job = prepare(config, on_prepare)
+            shipment = pack(config.task.type)
+            run = Run(config.run_location)
+            if _is_finished(run):
+                return read_status(run)
+            lease = held.enter_context(Lease.acquire(run))
+            stop = held.enter_context(StopRequests(run))
             job.register(run)
-            if not _is_finished(run):  # The driver that we waited for may have finished it.
-                if on_start:
-                    on_start(run)
-                _train(job, shipment, run, lease, stop)
+            if _is_finished(run):  # The driver that we waited for may have finished it.
+                return read_status(run)
+            if on_start:
+                on_start(run)
+        _train(job, shipment, run, lease, stop)
     return read_status(run)
+
+
+@contextlib.contextmanager
+def _marking_storage_failures() -> Iterator[None]:
+    """At the start an outage looks like a wrong location. Only the submitter knows that it once worked."""
+    try:
+        yield
+    except ElasticError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, StorageError):
+            cause = cause.__context__
+        if cause and in_ray_job():
+            error.args = (f"{error}\n{STORAGE_FAILED_EARLY}",)
+        raise
 
 
 def model_type(job: Job) -> str:

@@ -20,6 +20,7 @@ from elastic.cluster.adapter.train import Layout
 from elastic.cluster.agent import NodeAgent
 from elastic.cluster.connection import Connection, worker_resources
 from elastic.cluster.policy.sizes import Room, largest_size, place, slots
+from elastic.cluster.policy.strikes import Strikes
 from elastic.config.schema import RunConfig
 from elastic.errors import ConfigError, StorageError, TrainingFailedError
 from elastic.runs.run import Run
@@ -38,7 +39,7 @@ _RemoteAgent: Any = ray.remote(num_cpus=0)(NodeAgent)
 class _Node:
     node_id: str
     host: str
-    capacity: int
+    capacity: int = 0
     """Workers that would fit if nothing else ran there."""
     free: int = 0
     draining: bool = False
@@ -61,20 +62,26 @@ class _Node:
 
 
 class Fleet:
-    def __init__(self, config: RunConfig, run: Run, connection: Connection) -> None:
+    def __init__(self, config: RunConfig, run: Run, connection: Connection, strikes: Strikes) -> None:
         self._config, self._run, self._connection = config, run, connection
         self._nodes: dict[str, _Node] = {}
         self._held: Counter[str] = Counter()
-        self._strikes: Counter[str] = Counter()
+        self._strikes = strikes
+        self._placed = False
         self._home: str = ray.get_runtime_context().get_node_id()
         self._token = f".shared-{secrets.token_hex(8)}"
         """A file that only this driver has made, so that a stale copy of the run cannot pass for the run."""
-        self.worker = worker_resources(config.cluster, self._uses_gpus())
+        self.worker = worker_resources(config.cluster, config.cluster.device == "gpu")
         """The resources of one worker."""
-        for entry in run.folder.list():
+        self._choose_device(one for one in ray.nodes() if one["Alive"])
+
+    def mark_storage(self) -> None:
+        """Must come before the first survey, whose agents look for the mark."""
+        folder = self._run.folder
+        for entry in folder.list():
             if entry.name.startswith(".shared-"):
-                run.folder.delete(entry.name)
-        run.folder.write(self._token, b"")
+                folder.delete(entry.name)
+        folder.write(self._token, b"")
 
     def close(self) -> None:
         for node in self._nodes.values():
@@ -88,9 +95,10 @@ class Fleet:
         alive = {one["NodeID"]: one for one in ray.nodes() if one["Alive"]}
         for gone in self._nodes.keys() - alive.keys():
             self._dismiss(self._nodes.pop(gone))
+        self._choose_device(alive.values())
         for node_id, facts in alive.items():
-            capacity = slots(facts["Resources"], self.worker)
-            node = self._nodes.setdefault(node_id, _Node(node_id, facts["NodeManagerAddress"], capacity))
+            node = self._nodes.setdefault(node_id, _Node(node_id, facts["NodeManagerAddress"]))
+            node.capacity = slots(facts["Resources"], self.worker)
             node.free = slots(free.get(node_id, {}), self.worker)
             node.draining = node.draining or node_id in draining
         self._collect(self._nodes.values(), timeout=0)
@@ -123,14 +131,13 @@ class Fleet:
 
     def placement(self, *, running: bool = False) -> list[str]:
         """Where the workers would go. While `running`, ours are part of what Ray counts as in use."""
-        now, rooms = time.monotonic(), []
-        for node in self._nodes.values():
-            if node.answers(now) and not node.draining:
-                held = self._held[node.node_id]
-                # Just after an attempt, Ray's count may or may not show its room as free again.
-                room = min(node.capacity, node.free + held if running else max(node.free, held))
-                rooms.append(Room(node.node_id, room, held > 0, self._strikes[node.node_id]))
-        return place(rooms, self._config.cluster, self._config.train.micro_batches)
+        now = time.monotonic()
+        return self._place((node for node in self._nodes.values() if node.answers(now)), running)
+
+    def can_do_without(self, node_id: str) -> bool:
+        """Nodes that have no agent yet count too: they get one once this node is shunned."""
+        others = (node for node in self._nodes.values() if node.node_id != node_id and not node.problem)
+        return bool(self._place(others, running=False))
 
     def layout(self, nodes: Sequence[str]) -> Layout:
         # Ray starts nothing new on a draining node, though a driver there may have minutes left.
@@ -139,9 +146,7 @@ class Fleet:
 
     def hold(self, nodes: Sequence[str]) -> None:
         self._held = Counter(nodes)
-
-    def blame(self, node_id: str) -> None:
-        self._strikes[node_id] += 1
+        self._placed = self._placed or bool(nodes)
 
     def lost(self, nodes: Iterable[str]) -> list[str]:
         now = time.monotonic()
@@ -208,10 +213,24 @@ class Fleet:
         node = self._nodes.get(node_id)
         return node.agent if node and node.answers(time.monotonic()) else None
 
-    def _uses_gpus(self) -> bool:
-        if self._config.cluster.device != "auto":
-            return self._config.cluster.device == "gpu"
-        return bool(ray.cluster_resources().get("GPU")) or core.autoscaler_can_add_gpus()
+    def _place(self, nodes: Iterable[_Node], running: bool) -> list[str]:
+        now, rooms = time.monotonic(), []
+        for node in nodes:
+            if not node.draining:
+                held, strikes = self._held[node.node_id], self._strikes.total[node.node_id]
+                # Just after an attempt, Ray's count may or may not show its room as free again.
+                room = min(node.capacity, node.free + held if running else max(node.free, held))
+                rooms.append(
+                    Room(node.node_id, room, held > 0, strikes, self._strikes.is_shunned(node.node_id, now))
+                )
+        return place(rooms, self._config.cluster, self._config.train.micro_batches)
+
+    def _choose_device(self, alive: Iterable[Mapping[str, Any]]) -> None:
+        """`auto` stays open until the first placement, since the nodes with GPUs may still be joining."""
+        if self._config.cluster.device != "auto" or self._placed or "GPU" in self.worker:
+            return
+        if any(facts["Resources"].get("GPU") for facts in alive) or core.autoscaler_can_add_gpus():
+            self.worker = worker_resources(self._config.cluster, gpu=True)
 
     def _worth_an_agent(self) -> set[str]:
         """Ours, enough others to reach the largest size, and one spare. An agent keeps a node from idling."""
@@ -226,7 +245,7 @@ class Fleet:
         missing, now = largest_size(self._config.cluster, self._config.train.micro_batches), time.monotonic()
         for node in others:
             wanted.add(node.node_id)
-            if node.answers(now) or node.is_arriving:
+            if (node.answers(now) or node.is_arriving) and not self._strikes.is_shunned(node.node_id, now):
                 if missing <= 0:
                     break
                 missing -= max(node.free, self._held[node.node_id])

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Literal
-from urllib.parse import urlsplit
 
+from elastic.config.cluster import split_spot_endpoint
 from elastic.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -29,13 +29,10 @@ class _Service:
     """Plain `http.client`, which follows no redirect and no proxy setting to another machine."""
 
     def __init__(self, endpoint: str) -> None:
-        url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
         try:
-            if url.scheme != "http" or not url.hostname:
-                raise ValueError
-            self._host, self._port, self._prefix = url.hostname, url.port, url.path.rstrip("/")
-        except ValueError:
-            raise ConfigError(f"cluster.spot_endpoint is {endpoint!r}; give http://HOST:PORT") from None
+            self._host, self._port, self._prefix = split_spot_endpoint(endpoint)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
 
     def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> tuple[int, str]:
         connection = http.client.HTTPConnection(self._host, self._port, timeout=_TIMEOUT)

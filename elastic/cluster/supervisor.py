@@ -21,6 +21,7 @@ from elastic.cluster.group import Group
 from elastic.cluster.logs import RunLog
 from elastic.cluster.policy.retries import Failure, Retries
 from elastic.cluster.policy.sizes import Growth, largest_size
+from elastic.cluster.policy.strikes import Strikes
 from elastic.cluster.shipping import Shipment
 from elastic.cluster.stopping import StopRequests
 from elastic.cluster.worker import Assignment
@@ -56,20 +57,23 @@ class Supervisor:
         self._cluster = job.config.cluster
         self._largest = largest_size(self._cluster, job.config.train.micro_batches)
         self._growth = Growth(self._cluster.grow_after, job.config.train.micro_batches)
-        self._retries = Retries(job.config, durable_step(run))
-        self._fleet = Fleet(job.config, run, ray)
+        self._retries = Retries(job.config, durable_step=0)
+        self._strikes = Strikes(self._cluster.avoid_node_for)
+        self._fleet = Fleet(job.config, run, ray, self._strikes)
         self._size = 0
         self._waiting: str | None = None
 
     def run(self) -> None:
         """Until the run is recorded as finished or stopped. Anything else is raised."""
         with contextlib.closing(self._fleet), self._asking_autoscaler():
+            self._retries.note_progress(self._persist(lambda: durable_step(self._run)))
+            self._persist(self._fleet.mark_storage)
             ended = self._attempts()
             self._say(None)
             self._persist(lambda: self._run.append(ended, self._lease.generation))
 
     def _attempts(self) -> RunEnded:
-        reason, detail = first_reason(self._run.history()), ""
+        reason, detail = first_reason(self._persist(self._run.history)), ""
         while nodes := self._await_room():
             ending = self._attempt(nodes, reason, detail)
             outcome, failure = ending.outcome, ending.failure
@@ -77,6 +81,7 @@ class Supervisor:
                 return RunEnded(state="finished", step=outcome.step, detail=outcome.detail)
             if outcome and outcome.kind == "rolled_back":
                 self._retries.note_rollback(outcome.step)
+                self._strikes.note_progress()
                 reason, detail = "rollback", outcome.detail
             elif failure and not _is_preemption(ending):
                 reason, detail = failure.reason, failure.detail
@@ -121,7 +126,9 @@ class Supervisor:
             if first:
                 self._fleet.refuse_unfit()
             arriving = self._fleet.has_arrivals and waited < _FIRST_ARRIVALS_SECONDS
-            if nodes and not (first and arriving and len(nodes) < self._largest):
+            shunned = any(self._strikes.is_shunned(node, time.monotonic()) for node in nodes)
+            could_be_better = shunned or (first and len(nodes) < self._largest)
+            if nodes and not (arriving and could_be_better):
                 self._say(None)
                 return nodes
             if waited > 1 and not arriving:
@@ -132,8 +139,9 @@ class Supervisor:
 
     def _back_off(self, failure: Failure) -> None:
         with contextlib.suppress(StorageError):
-            self._retries.note_progress(durable_step(self._run))
-        verdict = self._retries.judge(failure)
+            if self._retries.note_progress(durable_step(self._run)):
+                self._strikes.note_progress()
+        verdict = self._retries.judge(failure, avoidable=self._blame(failure.node_id))
         if isinstance(verdict, ElasticError):
             raise verdict
         if verdict:
@@ -141,7 +149,19 @@ class Supervisor:
             deadline = time.monotonic() + verdict
             while time.monotonic() < deadline and not self._stop.cause:
                 time.sleep(0.1)
-            self._fleet.roll_call()
+            if self._size:
+                self._fleet.roll_call()
+
+    def _blame(self, node_id: str | None) -> bool:
+        """Whether the run will now do without that node."""
+        if node_id is None:
+            return False
+        now = time.monotonic()
+        self._strikes.blame(node_id, now)
+        avoided = self._strikes.is_shunned(node_id, now) and self._fleet.can_do_without(node_id)
+        if avoided:
+            _log.warning("%s keeps failing, and is left out for now", self._fleet.name(node_id))
+        return avoided
 
     def _persist(self, action: Callable[[], T]) -> T:
         """The driver's own use of storage rides out an outage on the same budget as the workers'."""
@@ -167,12 +187,12 @@ class Supervisor:
             return
         # Named for the run, so that a driver's request replaces that of the one that was killed.
         name = f"elastic-{xxhash.xxh3_64_hexdigest(self._run.location.encode())}"
-        request, done = AutoscalerRequest(name, self._largest, self._fleet.worker), threading.Event()
+        request, done = AutoscalerRequest(name, self._largest), threading.Event()
 
         def keep_asking() -> None:
-            request.renew()
+            request.renew(self._fleet.worker)
             while not done.wait(5):
-                request.renew()
+                request.renew(self._fleet.worker)
             request.cancel()
 
         thread = threading.Thread(target=keep_asking, name=RAY_THREAD, daemon=True)

@@ -1,10 +1,22 @@
 """The `cluster` section."""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from elastic.config.section import Section
+
+
+def split_spot_endpoint(endpoint: str) -> tuple[str, int | None, str]:
+    """Its host, port and path."""
+    try:
+        url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
+        if url.scheme != "http" or not url.hostname or any(letter <= " " for letter in endpoint):
+            raise ValueError
+        return url.hostname, url.port, url.path.rstrip("/")
+    except ValueError:
+        raise ValueError(f"cluster.spot_endpoint is {endpoint!r}; give http://HOST:PORT") from None
 
 
 class ClusterConfig(Section):
@@ -28,6 +40,8 @@ class ClusterConfig(Section):
     """Seconds allowed for what has not been timed yet: start-up, the first steps and evaluation, a save."""
     grow_after: NonNegativeFloat = 10
     """Seconds that new capacity must last before the run grows into it."""
+    avoid_node_for: NonNegativeFloat = 1800
+    """Seconds to do without a node that has failed twice with no checkpoint between. 0 keeps it in use."""
     warm_start: bool = True
     """Fork workers from a process on each node that has already imported PyTorch and DeepSpeed."""
     spot_notices: Literal["aws", "gcp", "azure"] | None = None
@@ -52,4 +66,6 @@ class ClusterConfig(Section):
             raise ValueError("cluster.resources is for custom resources; use cpus_per_worker and device")
         if self.spot_endpoint and not self.spot_notices:
             raise ValueError("cluster.spot_endpoint needs cluster.spot_notices to name the cloud")
+        if self.spot_endpoint is not None:
+            split_spot_endpoint(self.spot_endpoint)
         return self

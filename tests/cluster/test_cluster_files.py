@@ -66,3 +66,9 @@ def test_kuberay_is_not_told_to_retry_a_run_that_was_stopped(tmp_path, driver, j
     (tmp_path / "python").chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert subprocess.run(["sh", ROOT / "jobs/kuberay-entrypoint.sh"], env=environment).returncode == job
+
+
+def test_every_aws_machine_has_a_profile_whose_permissions_the_docs_list():
+    docs = (ROOT / "docs/clusters.md").read_text()
+    for kind in cluster_file("aws")["available_node_types"].values():
+        assert f"`{kind['node_config']['IamInstanceProfile']['Name']}`" in docs

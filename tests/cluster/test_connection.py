@@ -11,6 +11,11 @@ from tests.support.runs import tiny_config
         ({"cluster": {"min_workers": 8}}, {}, "only 7 micro-batches"),
         ({"cluster": {"min_workers": 3, "max_workers": 2}}, {}, "is above cluster.max_workers"),
         ({"cluster": {"min_workers": 7, "device": "gpu"}}, {"CUDA_VISIBLE_DEVICES": ""}, "needs a GPU"),
+        (
+            {"cluster": {"spot_notices": "aws", "spot_endpoint": "ftp://127.0.0.1"}},
+            {},
+            "give http://HOST:PORT",
+        ),
         ({"storage": "runs"}, {"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}"}, "a Ray job's folder is temporary"),
         ({}, {"RAY_ADDRESS": "http://127.0.0.1:8265"}, "use `elastic submit`"),
     ],

@@ -193,6 +193,15 @@ def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, c
     assert finish(driver.start(warm=True)) == undisturbed
 
 
+def test_a_run_goes_on_without_a_node_that_keeps_raising(stage, cast, trouble, undisturbed):
+    trouble.write_text(stage.nodes[0].node_id)
+    driver = cast().start(
+        "task.type=tests.support.troubled_tasks:OnBrokenNode", "cluster.avoid_node_for=1800", warm=True
+    )
+    assert finish(driver) == undisturbed
+    assert [one[:2] for one in attempts(driver)] == [("start", 2), ("error", 2), ("error", 1)]
+
+
 def test_a_path_that_a_node_does_not_share_is_refused_before_any_worker_starts(stage, cast, tmp_path):
     token = {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray" / "auth_token")} | dict(os.environ)
     stranger = stage.cluster.add_node(env=token | {"HOME": str(tmp_path / "elsewhere")})

@@ -40,6 +40,7 @@ mkdir /run/sshd /run/disk {SHARED}
 mount --bind "$2/$1" /run/disk
 mount --bind "$2/shared" {SHARED}
 for file in passwd hosts resolv.conf; do [ ! -e /etc/$file ] || mount --bind "$2/$file" /etc/$file; done
+[ ! -e "$2/hosts-$1" ] || mount --bind "$2/hosts-$1" /etc/hosts
 ip link set lo up
 echo booted
 # The shell stays as process 1, to reap orphans.
@@ -124,6 +125,10 @@ class Network:
         (folder / "passwd").write_text(f"{USER}:*:0:0::{HOME}:/bin/bash\n{Path('/etc/passwd').read_text()}")
         names = "".join(f"{address} {name}\n" for name, address in addresses.items())
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        # As Debian has it. Not on the laptop or the head: with no route out, Ray finds their address by name.
+        for name, address in [*addresses.items()][2:]:
+            own = names.replace(f"{address} {name}\n", f"127.0.1.1 {name}\n")
+            (folder / f"hosts-{name}").write_text(f"127.0.0.1 localhost\n{own}")
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         variables = " ".join(f"{name}={value}" for name, value in ENVIRONMENT.items())
         (folder / "sshd_config").write_text(

@@ -3,6 +3,7 @@
 import threading
 from pathlib import Path
 
+import ray
 import torch
 
 from elastic.config.section import Section
@@ -33,6 +34,16 @@ class Troubled(CausalLM):
     def wait_for_ever(self, trouble):
         trouble.unlink()
         threading.Event().wait()
+
+
+class OnBrokenNode(Troubled):
+    """Raises on the node whose id is in the file `trouble`."""
+
+    def losses(self, model, batch):
+        trouble = Path(self.options.trouble)
+        if trouble.exists() and trouble.read_text() == ray.get_runtime_context().get_node_id():
+            raise RuntimeError("uncorrectable ECC error")
+        return CausalLM.losses(self, model, batch)
 
 
 class Forgetful(CausalLM):

@@ -8,14 +8,15 @@ import asyncio
 import contextlib
 import logging
 import os
-import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
+import psutil
 import ray
 from ray.train import Checkpoint, Result, RunConfig, ScalingConfig
 from ray.train._internal.session import _TrainingResult
@@ -34,6 +35,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2._internal.execution.scaling_policy.autoscaling_coordinator_client import (
     TrainAutoscalingCoordinatorClient,
 )
+from ray.train.v2._internal.execution.storage import StorageContext
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.execution.worker_group import worker_group as group_module
 from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
@@ -146,8 +148,14 @@ class _Mirror(CheckpointManager):
 def _prepare_rendezvous(address: str) -> None:
     _set_torch_distributed_env_vars()
     os.environ[RENDEZVOUS_VARIABLE] = address
-    if address.startswith("file:") and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # Gloo would go by the machine's name.
+    _bind_gloo("127.0.0.1" if address.startswith("file:") else ray.util.get_node_ip_address())
+
+
+def _bind_gloo(node_ip: str) -> None:
+    """Gloo would go by the machine's name, which Debian and Ubuntu map to an address on loopback."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(one.address.partition("%")[0] == node_ip for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 class _Backend(_TorchBackend):
@@ -252,6 +260,23 @@ class _Controller(controller_module.TrainController):
         return status
 
 
+class _Storage(StorageContext):
+    """Ray's probe has no retries, and needs rights above the run's prefix. The nodes' agents do its job."""
+
+    def _create_validation_file(self) -> None:
+        pass
+
+    def _check_validation_file(self) -> None:
+        pass
+
+
+class _RunConfig(RunConfig):
+    @cached_property
+    def storage_context(self) -> StorageContext:
+        assert self.storage_path and self.name
+        return _Storage(self.storage_path, self.name, self.storage_filesystem)
+
+
 class AttemptTrainer(TorchTrainer):
     def __init__(
         self,
@@ -268,7 +293,7 @@ class AttemptTrainer(TorchTrainer):
             function,
             torch_config=_Config(),
             scaling_config=_scaling(len(selectors), layout.worker, label_selector=selectors),
-            run_config=RunConfig(
+            run_config=_RunConfig(
                 name=name,
                 storage_path=storage or "/",
                 storage_filesystem=filesystem,
@@ -322,12 +347,16 @@ def placing_barriers() -> contextlib.AbstractContextManager[None]:
 class AutoscalerRequest:
     """Asks for room for all the workers that the run could use. Ray drops it 180 s after its last renewal."""
 
-    def __init__(self, requester: str, workers: int, worker: Mapping[str, float]) -> None:
+    def __init__(self, requester: str, workers: int) -> None:
         self._client = TrainAutoscalingCoordinatorClient(requester)
-        self._scaling, self._workers = _scaling(workers, worker), workers
+        self._workers = workers
+        self._worker: Mapping[str, float] = {}
 
-    def renew(self) -> None:
-        self._client.maybe_send_resource_request(self._scaling, self._workers)
+    def renew(self, worker: Mapping[str, float]) -> None:
+        client, changed = self._client, worker != self._worker
+        send = client.send_resource_request if changed else client.maybe_send_resource_request
+        send(_scaling(self._workers, worker), self._workers)
+        self._worker = worker
 
     def cancel(self) -> None:
         self._client.cancel_resource_request()

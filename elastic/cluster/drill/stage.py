@@ -143,6 +143,9 @@ class Stage:
             driver.kill()
 
     def driver(self, config: RunConfig) -> Driver:
+        # The faults are ours and not the nodes', so a node that is struck twice stays in the run.
+        cluster = config.cluster.model_copy(update={"avoid_node_for": 0.0})
+        config = config.model_copy(update={"cluster": cluster})
         self._drivers.append(Driver(config, self._folder, self.cluster.environment))
         return self._drivers[-1]
 

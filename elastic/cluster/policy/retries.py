@@ -43,6 +43,8 @@ class Failure:
     traceback: str = ""
     error: ElasticError | None = None
     """For `final`: what the driver raises in its turn."""
+    node_id: str | None = None
+    """The node that may be to blame."""
 
     @property
     def reason(self) -> Reason:
@@ -61,18 +63,24 @@ class Retries:
         self._durable_step = durable_step
         self._since_progress: list[Failure] = []
 
-    def note_progress(self, durable_step: int) -> None:
-        if durable_step > self._durable_step:
-            self._durable_step = durable_step
-            self._since_progress.clear()
+    def note_progress(self, durable_step: int) -> bool:
+        """Whether the run has moved."""
+        if durable_step <= self._durable_step:
+            return False
+        self._durable_step = durable_step
+        self._since_progress.clear()
+        return True
 
     def note_rollback(self, durable_step: int) -> None:
         """The run went back on purpose, so the ground it covers next is new."""
         self._durable_step = durable_step
         self._since_progress.clear()
 
-    def judge(self, failure: Failure) -> float | ElasticError:
-        """The seconds to wait before the next attempt, or the error that ends the run."""
+    def judge(self, failure: Failure, *, avoidable: bool = False) -> float | ElasticError:
+        """The seconds to wait before the next attempt, or the error that ends the run.
+
+        `avoidable` says that the run could go on without the failure's node.
+        """
         earlier = list(self._since_progress)
         self._since_progress.append(failure)
         if failure.error:
@@ -80,9 +88,11 @@ class Retries:
         spent = len(earlier) >= self._config.cluster.max_failures
         if failure.kind == "memory" and (spent or any(one.kind == "memory" for one in earlier)):
             return TrainingFailedError(f"{failure.detail}\n{memory_advice(self._config)}")
-        if failure.kind == "exception" and any(_is_repeat(failure, one) for one in earlier):
+        repeats = [one for one in earlier if failure.kind == "exception" and _is_repeat(failure, one)]
+        # A broken GPU raises as faithfully as a bug does, but only a bug follows the run to another node.
+        if any(not avoidable or one.node_id != failure.node_id for one in repeats):
             return TrainingFailedError(
-                f"{failure.detail}\nIt happened twice at that step, so another try would not help. "
+                f"{failure.detail}\nIt happened again at that step, so another try would not help. "
                 f"Fix it and run the same command.\n\n{failure.traceback}".rstrip()
             )
         if spent:

@@ -19,6 +19,8 @@ class Room:
     """The last attempt ran here, so the node's caches are warm."""
     strikes: int = 0
     """Failures blamed on this node."""
+    shunned: bool = False
+    """It fails again and again, so it is used only to reach the minimum."""
 
 
 def slots(resources: Mapping[str, float], worker: Mapping[str, float]) -> int:
@@ -35,8 +37,12 @@ def largest_size(cluster: ClusterConfig, micro_batches: int) -> int:
 
 def place(rooms: Sequence[Room], cluster: ClusterConfig, micro_batches: int) -> list[str]:
     """A node for each worker, on as few and as trusty nodes as possible. Empty below the minimum."""
-    ranked = sorted(rooms, key=lambda room: (room.strikes, not room.in_use, -room.slots, room.node_id))
-    nodes = [room.node_id for room in ranked for _ in range(room.slots)]
+    nodes: list[str] = []
+    for room in sorted(
+        rooms, key=lambda room: (room.shunned, room.strikes, not room.in_use, -room.slots, room.node_id)
+    ):
+        if not room.shunned or len(nodes) < cluster.min_workers:
+            nodes += [room.node_id] * room.slots
     return nodes[: largest_size(cluster, micro_batches)] if len(nodes) >= cluster.min_workers else []
 
 

@@ -1,5 +1,6 @@
 """Whether a job that has ended gave the driver's own answer, or was lost."""
 
+from elastic.cluster.connection import CLUSTER_LOST, STORAGE_FAILED_EARLY
 from elastic.cluster.submit.api import JobState
 from elastic.cluster.submit.package import NOT_INSTALLED
 from elastic.runs.lease import HELD
@@ -18,7 +19,12 @@ def exit_code(job: JobState, resubmitted: bool) -> int | None:
         return None if resubmitted else FAILED
     if job.driver_exit_code == NOT_INSTALLED:
         return FAILED
-    if job.driver_exit_code == BAD_INPUT and resubmitted and HELD in (job.message or ""):
+    last_words = job.message or ""
+    if job.driver_exit_code == FAILED and CLUSTER_LOST in last_words:
+        return None
+    if job.driver_exit_code in (FAILED, BAD_INPUT) and resubmitted and STORAGE_FAILED_EARLY in last_words:
+        return None
+    if job.driver_exit_code == BAD_INPUT and resubmitted and HELD in last_words:
         return None  # Our own earlier driver can outlive its head for a while.
     return job.driver_exit_code if job.driver_exit_code in (FAILED, BAD_INPUT, STOPPED) else None
 
