@@ -100,7 +100,7 @@ class Attempt:
     def _plan_ahead(self, now: float) -> None:
         self.fleet.survey()
         self._notice_drain()
-        if self._planned is None and any(pulse.phase == "step" for pulse in self.group.pulses.values()):
+        if self._planned is None and any(pulse.phase != "start" for pulse in self.group.pulses.values()):
             possible = len(self.fleet.placement(running=True))
             if self.growth.is_due(now, len(self.nodes), possible):
                 self._planned = ("grow", f"there is room for {possible} workers")

@@ -29,6 +29,7 @@ from elastic.runs.progress import read_waiting
 from elastic.runs.run import Run
 
 T = TypeVar("T")
+_GROWTH_SECONDS = 300
 
 
 class DriverEndedError(TrainingFailedError):
@@ -168,9 +169,19 @@ class Stage:
         driver.gate().close(step, after_attempt)
         work = driver.config.train.micro_batches
         best = passes(min(len(self.nodes), largest_size(driver.config.cluster, work)), work)
-        return driver.until(
-            lambda: ((held := driver.gate().held()) and passes(len(held), work) <= best and held) or None
-        )
+
+        def settled() -> list[Arrival] | None:
+            held = driver.gate().held()
+            if held and passes(len(held), work) > best:
+                if time.time() - max(began, held[0].time) > _GROWTH_SECONDS:
+                    raise TrainingFailedError(
+                        f"the run stayed at {len(held)} workers on {len(self.nodes)} nodes"
+                    )
+                return None
+            return held
+
+        began = time.time()
+        return driver.until(settled)
 
     def strike(self, driver: Driver, fault: Fault) -> Recovery:
         """Returns once the run has recovered, with its workers held where the fault found them."""
