@@ -1,0 +1,62 @@
+"""A run stored by any release opens, whole, in this one. The fixtures are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from elastic.checkpoint.catalog import Catalog
+from elastic.checkpoint.verify import verify
+from elastic.reports.page import render_report
+from elastic.reports.status import read_status
+from elastic.runs.metrics import read_metrics
+from elastic.runs.run import Run
+from elastic.training.export import export
+from elastic.training.local import train_locally
+from elastic.training.rescore import rescore
+
+FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    """A stopped run, and in `expected.json` what the release that wrote it showed and went on to train."""
+    shutil.copytree(request.param, tmp_path / "copy")
+    monkeypatch.chdir(tmp_path / "copy")
+    return Run.open("runs/tiny"), json.loads(Path("expected.json").read_text())
+
+
+def test_there_is_a_fixture():
+    assert FIXTURES
+
+
+def test_its_history_metrics_and_checkpoints_read_as_they_did(stored):
+    run, expected = stored
+    status = read_status(run)
+    assert (status.state, status.durable_step, status.total_steps) == ("stopped", 8, 12)
+    assert [[one.reason, one.workers, one.start_step] for one in status.attempts] == expected["attempts"]
+    assert [row["loss"] for row in read_metrics(run)] == expected["losses"][:8]
+    kept = Catalog(run).kept()
+    assert [[one.step, one.kept_for, one.digest] for one in kept] == expected["checkpoints"]
+    for checkpoint in kept:
+        verify(checkpoint)
+    assert kept[-1].digest in render_report(run)
+
+
+def test_it_rescores_and_exports(stored):
+    run, _ = stored
+    result = rescore(run)
+    assert result["eval_loss"] == pytest.approx(result["recorded_eval_loss"], abs=1e-5)
+    export(run, "model")
+    assert not any(AutoModelForCausalLM.from_pretrained("model", output_loading_info=True)[1].values())
+
+
+def test_it_resumes_onto_the_curve_that_its_own_release_gave(stored):
+    run, expected = stored
+    assert train_locally("config.yaml").kind == "finished"
+    assert read_status(run).attempts[-1].start_step == 8
+    rows = read_metrics(run)
+    assert [row["lr"] for row in rows] == pytest.approx(expected["rates"], rel=1e-12)
+    assert [row["loss"] for row in rows] == pytest.approx(expected["losses"], abs=1e-5)
