@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Ray's tests mostly wait, so the others run beside them.
+TWO_LANES := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: install corpus demo lint soak bench test test-long test-ray-up test-gpu
 
@@ -26,10 +28,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	scripts/offline $(BIN)/pytest $(ARGS)
+	scripts/offline $(BIN)/pytest $(TWO_LANES) $(ARGS)
 
 test-long: install
-	scripts/offline $(BIN)/pytest -m long $(ARGS)
+	scripts/offline $(BIN)/pytest $(TWO_LANES) -m long $(ARGS)
 
 # Needs root, an SSH server and rsync. It fails without them, where `make test-long` would skip it.
 test-ray-up: install

@@ -15,6 +15,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ray's tests run one at a time, and first. Other files stay whole, to share their fixtures."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.name))
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
+
+
 def pytest_runtest_setup(item):
     if (
         item.get_closest_marker("ray")
