@@ -1,8 +1,6 @@
 """How start-up, resuming, saving and loading grow: with the step, the data, the model and the ranks."""
 
-import argparse
 import shutil
-import tempfile
 import time
 from collections import defaultdict
 from math import prod
@@ -11,7 +9,16 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.measure import first, gpt2, random_tokens, run_config, show, show_ratio, timed_attempt
+from benchmarks.measure import (
+    first,
+    gpt2,
+    random_tokens,
+    run_config,
+    run_parts,
+    show,
+    show_ratio,
+    timed_attempt,
+)
 from elastic.checkpoint.catalog import Catalog
 from elastic.checkpoint.layout import Layout, StoredTensor, even_share, spans_of
 from elastic.checkpoint.load import plan_transfers
@@ -140,16 +147,5 @@ def ranks(folder: Path, runs: int) -> None:
     show("and reads from", shards, "shards")
 
 
-def main() -> None:
-    parts = {"data": data, "model": model, "ranks": ranks}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [options.only] if options.only else parts:
-            parts[name](Path(folder), options.runs)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"data": data, "model": model, "ranks": ranks})

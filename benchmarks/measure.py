@@ -1,10 +1,12 @@
 """What the benchmarks of the loop share: inputs, a run that times itself, and how figures are printed."""
 
+import argparse
 import json
 import resource
 import statistics
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,3 +112,14 @@ def show(label: str, values: Sequence[float], unit: str = "") -> float:
 
 def show_ratio(label: str, ratio: float, target: str) -> None:
     print(f"{label:<52} {ratio:9.3f} {'':<8} (target: {target})\n", flush=True)
+
+
+def run_parts(description: str | None, parts: Mapping[str, Callable[[Path, int], None]]) -> None:
+    """A script's command line. Each part gets a scratch folder and the number of runs."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [options.only] if options.only else parts:
+            parts[name](Path(folder), options.runs)

@@ -3,12 +3,10 @@
 Ours is the whole product: `elastic train` on the embedded Ray, with metrics and TensorBoard on.
 """
 
-import argparse
 import json
 import re
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -17,7 +15,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.loop_peers import bare_loop, trainer_loop
-from benchmarks.measure import gpt2, run_config, show, show_ratio
+from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio
 from elastic.errors import RunNotFoundError
 from elastic.reports.status import read_status
 from elastic.runs.metrics import read_metrics
@@ -77,16 +75,5 @@ def against_trainer(folder: Path, runs: int) -> None:
     show_ratio("ratio", ratio, "at most 1")
 
 
-def main() -> None:
-    parts = {"bare": against_bare_loop, "trainer": against_trainer}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [options.only] if options.only else parts:
-            parts[name](Path(folder), options.runs)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"bare": against_bare_loop, "trainer": against_trainer})
