@@ -31,7 +31,7 @@ def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
     path.write_text(json.dumps(config | {"name": name, "cluster": {"max_workers": WORKERS}}))
     run, peak, pids = Run(f"{config['storage']}/{name}"), 0.0, []
     with subprocess.Popen(
-        [sys.executable, "-m", "elastic", "train", path], stderr=subprocess.PIPE
+        [sys.executable, "-m", "elastic", "train", path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as training:
         while training.returncode is None:
             with suppress(RunNotFoundError, OSError):
@@ -40,7 +40,7 @@ def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
                     found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
                     peak = max(peak, int(found[1]) / 1024 if found else 0)
             with suppress(subprocess.TimeoutExpired):
-                _, log = training.communicate(timeout=0.2)
+                log, _ = training.communicate(timeout=0.2)
     if training.returncode:
         raise RuntimeError(log.decode())
     return median(after["time"] - before["time"] for before, after in pairwise(read_metrics(run))), peak
