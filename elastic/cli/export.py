@@ -1,6 +1,7 @@
 """`elastic export` and `elastic eval`: one checkpoint, on this machine, with no cluster."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,9 @@ def export(
     from elastic.runs.run import Run
 
     run = Run.open(location)
+    # Saving a model imports DeepSpeed, which would warn that it finds no GPU.
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from elastic.training.export import export
 
     exported = export(run, to, checkpoint, variant)
