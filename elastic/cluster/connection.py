@@ -20,6 +20,7 @@ from elastic.cluster.warm.pool import POOL_VARIABLE, launcher_command
 from elastic.config.cluster import ClusterConfig
 from elastic.config.schema import RunConfig
 from elastic.errors import ConfigError, TrainingFailedError
+from elastic.training.allocator import huge_page_setting
 
 RAY_THREAD = "elastic-ray"
 """The name of every thread of ours that calls Ray. None may outlive the connection."""
@@ -102,7 +103,7 @@ def embedded_slots(config: RunConfig) -> int:
 
 def worker_environment(cluster: ClusterConfig, model_type: str) -> dict[str, str]:
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if cluster.device == "cpu" else {}  # DeepSpeed takes any it sees.
-    return {MODEL_VARIABLE: model_type, **hidden}
+    return {MODEL_VARIABLE: model_type, **huge_page_setting(), **hidden}
 
 
 def share_of_cores(workers: int) -> dict[str, str]:

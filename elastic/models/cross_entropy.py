@@ -47,28 +47,30 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         chunks = -(-len(hidden) * len(weight) // _LOGITS_PER_CHUNK.get(hidden.device.type, 1 << 28))
         rows = -(-len(hidden) // chunks)
-        scratch = hidden.new_empty(rows, len(weight))
+        scratch = hidden.new_empty(len(weight) * rows)
         for start in range(0, len(hidden), rows):
-            part, target = hidden[start : start + rows], targets[start : start + rows, None]
+            part, target = hidden[start : start + rows], targets[None, start : start + rows]
             scored, target = (target != IGNORED).float(), target.clamp(min=0)
-            logits = torch.mm(part, weight.T, out=scratch[: len(part)]).float()
+            # A column for each token: BLAS fills a tall matrix much faster than a wide one.
+            logits = torch.mm(weight, part.T, out=scratch[: len(weight) * len(part)].view(-1, len(part)))
+            logits = logits.float()
             if bias is not None:
-                logits += bias
-            logits -= logits.amax(1, keepdim=True)
-            chosen = logits.gather(1, target)
-            mass = logits.exp_().sum(1, keepdim=True)
+                logits += bias[:, None]
+            logits -= logits.amax(0, keepdim=True)
+            chosen = logits.gather(0, target)
+            mass = logits.exp_().sum(0, keepdim=True)
             total += ((mass.log() - chosen) * scored).sum()
             if not any(wanted):
                 continue
-            # The softmax's division is left to the narrow matrices, which saves a pass over the wide one.
-            errors, scale = logits.scatter_add_(1, target, -mass).to(hidden.dtype), scored / mass
+            # The softmax's division is left to the small matrices, which saves a pass over the large one.
+            errors, scale = logits.scatter_add_(0, target, -mass).to(hidden.dtype), (scored / mass).T
             if to_hidden is not None:
-                to_hidden[start : start + rows] = (errors @ weight) * scale
+                to_hidden[start : start + rows] = (errors.T @ weight) * scale
             if wanted[1]:
-                to_weight = _add_product(to_weight, errors.T, (part * scale).to(hidden.dtype))
+                to_weight = _add_product(to_weight, errors, (part * scale).to(hidden.dtype))
             if wanted[2]:
-                to_bias = _add_product(to_bias, scale.T, logits)
-        ctx.gradients = to_hidden, to_weight, None if to_bias is None else to_bias[0]
+                to_bias = _add_product(to_bias, logits, scale)
+        ctx.gradients = to_hidden, to_weight, None if to_bias is None else to_bias[:, 0]
         ctx.dtype = hidden.dtype
         return total
 

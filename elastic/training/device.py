@@ -1,16 +1,13 @@
 """Setting a worker's process up: its device, its threads and its kernels."""
 
-import ctypes
 import os
-import platform
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from elastic.config.training import TrainConfig
-
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+from elastic.training.allocator import keep_freed_memory
 
 
 def claim_device(train: TrainConfig) -> torch.device:
@@ -19,7 +16,7 @@ def claim_device(train: TrainConfig) -> torch.device:
     os.environ.setdefault("LOCAL_RANK", "0")
     if dist.get_backend() != "nccl":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        _keep_freed_memory()
+        keep_freed_memory()
         return torch.device("cpu")
     if train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -28,15 +25,6 @@ def claim_device(train: TrainConfig) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
     return device
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc gives each pass's activations back to the kernel, and faults them in again."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_T") for name in os.environ):
-        return
-    # The padding is a whole heap of a thread's arena, which keeps an emptied one from being unmapped.
-    for option, size in {_M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 2**26, _M_MMAP_THRESHOLD: 2**25}.items():
-        ctypes.CDLL(None).mallopt(option, size)
 
 
 def _share_of_cores() -> int:

@@ -25,9 +25,12 @@ class WorkerLostError(TrainingFailedError):
     """A worker's process died."""
 
 
-def run_on_ranks(work: Callable[[], T], size: int) -> list[T]:
-    """Each rank's result. The ranks form the default process group: on GPUs, if there is one for each."""
-    context = multiprocessing.get_context("forkserver")
+def run_on_ranks(work: Callable[[], T], size: int, *, warm: bool = True) -> list[T]:
+    """Each rank's result. The ranks form the default process group: on GPUs, if there is one for each.
+
+    Unless `warm`, they are new interpreters, with none of our imports or settings.
+    """
+    context = multiprocessing.get_context("forkserver") if warm else multiprocessing.get_context("spawn")
     context.set_forkserver_preload(["elastic.training.engine.preloaded", "elastic.training.local"])
     processes: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="elastic-rendezvous-") as folder:

@@ -5,11 +5,14 @@ import importlib
 import os
 from collections.abc import Iterable
 
+from elastic.training.allocator import huge_page_setting
+
 
 def preload(model_types: Iterable[str] = ("gpt2",)) -> None:
     """Import the loop and these models. It starts no thread and does not initialise CUDA."""
     # Otherwise asking whether there is a GPU initialises the driver, which a fork cannot inherit.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    os.environ.update(huge_page_setting())
     import torch
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
