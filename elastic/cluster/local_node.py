@@ -13,6 +13,7 @@ import traceback
 import psutil
 
 from elastic.cluster.adapter.core import start_node
+from elastic.cluster.warm.launcher import SERVER_MODULE
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -25,8 +26,18 @@ def _await_release(owner: int) -> None:
                 pass
 
 
-def _kill_descendants() -> None:
-    while descendants := psutil.Process().children(recursive=True):
+def _descendants(is_head: bool) -> list[psutil.Process]:
+    """A fork server that this node started serves the machine's other nodes too, and ends by itself."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_head or child.status() == psutil.STATUS_ZOMBIE or SERVER_MODULE not in child.cmdline():
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _kill_descendants(is_head: bool) -> None:
+    while descendants := _descendants(is_head):
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -41,7 +52,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def end(*_: object) -> None:
-        _kill_descendants()
+        _kill_descendants(is_head=options["address"] is None)
         if options["address"] is None:
             shutil.rmtree(options["folder"], ignore_errors=True)
         os._exit(0)

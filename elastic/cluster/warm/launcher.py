@@ -20,6 +20,7 @@ PARENT_VARIABLE = "ELASTIC_RAYLET_PID"
 """Tells a forked process who would have been its parent."""
 MODEL_VARIABLE = "ELASTIC_WARM_MODEL"
 """The `model_type` whose code a new server should import."""
+SERVER_MODULE = "elastic.cluster.warm.server"
 NUMBER = struct.Struct("q")
 REFUSED = -1
 _PARENT_CHECK_SECONDS = 0.1
@@ -49,7 +50,7 @@ def start_server(pool: str, environment: dict[str, str] | None = None) -> int | 
         import subprocess
 
         # The shell exits at once. That takes the server out of our process tree, which Ray kills as a whole.
-        server = [sys.executable, "-P", "-m", "elastic.cluster.warm.server", str(listener.fileno())]
+        server = [sys.executable, "-P", "-m", SERVER_MODULE, str(listener.fileno())]
         pid = subprocess.check_output(
             ["/bin/sh", "-c", '"$@" >/dev/null 2>&1 & echo $!', "sh", *server],
             env=environment,
