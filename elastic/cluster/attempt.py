@@ -66,7 +66,7 @@ class Attempt:
 
     def _await_ending(self) -> Ending:
         group, began = self.group, time.monotonic()
-        surveyed, paused, echo_since = began, False, None
+        surveyed, paused, echo_since = began, False, 0.0
         while True:
             group.changed.wait(_TICK_SECONDS)
             group.changed.clear()
@@ -77,8 +77,12 @@ class Attempt:
                 lost = LeaseLostError("another driver has taken the run over, so this one has stopped")
                 return Ending(failure=Failure("final", str(lost), error=lost))
             if failures := self._failures():
-                cause, echo_since = root_cause(failures), echo_since or now
-                if cause.kind != "peer" or now - echo_since > _ECHO_SECONDS:
+                cause = root_cause(failures)
+                if cause.kind == "peer" and not echo_since:
+                    echo_since = now
+                    self.fleet.roll_call()  # A lost node sends no error of its own to wait for.
+                    group.changed.set()
+                elif cause.kind != "peer" or self.fleet.lost(self.nodes) or now - echo_since > _ECHO_SECONDS:
                     return Ending(failure=cause)
                 continue
             if hang := group.hang:

@@ -21,11 +21,13 @@ from elastic.cluster.agent import NodeAgent
 from elastic.cluster.connection import Connection, worker_resources
 from elastic.cluster.policy.sizes import Room, largest_size, place, slots
 from elastic.cluster.policy.strikes import Strikes
+from elastic.cluster.ports import refusing
 from elastic.config.schema import RunConfig
 from elastic.errors import ConfigError, StorageError, TrainingFailedError
 from elastic.runs.run import Run
 
 _ANSWER_SECONDS = 3.0
+_USUAL_ANSWER_SECONDS = 0.1
 _RESPAWN_SECONDS = 3.0
 _PING_SECONDS = 2.0
 _STACK_SECONDS = 8.0
@@ -39,6 +41,8 @@ _RemoteAgent: Any = ray.remote(num_cpus=0)(NodeAgent)
 class _Node:
     node_id: str
     host: str
+    port: int
+    """Its raylet's."""
     capacity: int = 0
     """Workers that would fit if nothing else ran there."""
     free: int = 0
@@ -97,7 +101,8 @@ class Fleet:
             self._dismiss(self._nodes.pop(gone))
         self._choose_device(alive.values())
         for node_id, facts in alive.items():
-            node = self._nodes.setdefault(node_id, _Node(node_id, facts["NodeManagerAddress"]))
+            address = facts["NodeManagerAddress"], facts["NodeManagerPort"]
+            node = self._nodes.setdefault(node_id, _Node(node_id, *address))
             node.capacity = slots(facts["Resources"], self.worker)
             node.free = slots(free.get(node_id, {}), self.worker)
             node.draining = node.draining or node_id in draining
@@ -119,6 +124,12 @@ class Fleet:
         asked = [node for node in self._nodes.values() if node.answers(time.monotonic())]
         for node in asked:
             self._ask(node, node.agent.is_well.remote())
+        self._collect(asked, timeout=_USUAL_ANSWER_SECONDS)
+        # Ray keeps retrying a call to a node that refuses connections, though that node is surely dead.
+        late = [node for node in asked if node.question]
+        for node, dead in zip(late, refusing([(node.host, node.port) for node in late]), strict=True):
+            if dead:
+                self._leave_out(node, "refuses connections")
         self._collect(asked, timeout=_ANSWER_SECONDS)
         self.survey()
 
@@ -280,9 +291,12 @@ class Fleet:
                 node.checked, node.problem, node.failed_starts = True, None, 0
                 continue
             node.failed_starts += cause is not None
-            node.problem = cause or "does not answer"
-            _log.warning("%s %s", self.name(node.node_id), node.problem)
-            self._dismiss(node)
+            self._leave_out(node, cause or "does not answer")
+
+    def _leave_out(self, node: _Node, problem: str) -> None:
+        node.problem = problem
+        _log.warning("%s %s", self.name(node.node_id), problem)
+        self._dismiss(node)
 
     def _dismiss(self, node: _Node) -> None:
         if node.agent is not None:

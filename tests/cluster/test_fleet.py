@@ -19,8 +19,9 @@ def nodes(monkeypatch):
     nodes = {"head": {}}
 
     def listing():
+        facts = {"Alive": True, "NodeManagerPort": 1}
         return [
-            {"NodeID": name, "Alive": True, "NodeManagerAddress": name, "Resources": resources}
+            {"NodeID": name, "NodeManagerAddress": name, "Resources": resources, **facts}
             for name, resources in nodes.items()
         ]
 
