@@ -44,7 +44,7 @@ soak: install
 	scripts/offline $(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Each needs the machine to itself. `make bench BENCHMARKS=steps` runs one.
-BENCHMARKS ?= recovery checkpoints steps exact growth
+BENCHMARKS ?= recovery goodput checkpoints steps exact growth
 
 bench: install corpus
 	for name in $(BENCHMARKS); do scripts/offline $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done

@@ -1,8 +1,10 @@
 """How start-up, resuming, saving and loading grow: with the step, the data, the model and the ranks."""
 
+import os
 import shutil
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
 
@@ -75,6 +77,22 @@ def data(folder: Path, runs: int) -> None:
         )
 
 
+def plain_write_seconds(folder: Path, size: int) -> float:
+    """What the disk alone takes: two files of that size in all, written and synced at once."""
+    block = os.urandom(1 << 20)
+
+    def write(name: str) -> None:
+        with (folder / name).open("wb") as file:
+            file.writelines([block] * (size // 2 // len(block)))
+            file.flush()
+            os.fsync(file.fileno())
+
+    began = time.time()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, ["plain-0", "plain-1"]))
+    return time.time() - began
+
+
 def model(folder: Path, runs: int) -> None:
     for layers, stage in ((3, 2), (30, 2), (30, 3)):
         figures = defaultdict(list)
@@ -89,16 +107,17 @@ def model(folder: Path, runs: int) -> None:
             figures["save, to the commit", "s"].append(
                 first(fresh, "save.committed").time - first(fresh, "snapshot").time
             )
+            run = Run(load_config(config).run_location)
+            size = Catalog(run).latest().manifest.size
+            figures["a plain write of it", "s"].append(plain_write_seconds(Path(run.location), size))
             figures["load and check", "s"].append(
                 first(resumed, "step").time - first(resumed, "restore").time
             )
             figures["peak memory, fresh", "MB"].append(fresh[-1].peak_megabytes)
             figures["peak memory, resumed", "MB"].append(resumed[-1].peak_megabytes)
-            run = Run(load_config(config).run_location)
-            parameters = Catalog(run).latest().manifest.size / 12e6
             shutil.rmtree(run.location)
         *_, fresh_peak, resumed_peak = (
-            show(f"{parameters:.1f}M parameters, ZeRO-{stage}: {label}", values, unit)
+            show(f"{size / 12e6:.1f}M parameters, ZeRO-{stage}: {label}", values, unit)
             for (label, unit), values in figures.items()
         )
         show_ratio("resumed / fresh", resumed_peak / fresh_peak, "at most 1.2")

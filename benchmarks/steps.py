@@ -1,12 +1,15 @@
 """Step time against a bare DeepSpeed loop, and tokens a second against Hugging Face's Trainer.
 
-Ours is the whole product: `elastic train` on the embedded Ray, with metrics and TensorBoard on.
+Ours is the whole product: `elastic train` on the embedded Ray, with metrics and TensorBoard on. Each peer
+runs as it comes, and again with our allocator settings, to show how much of a difference is theirs.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -15,14 +18,16 @@ from statistics import median
 from typing import Any
 
 from benchmarks.loop_peers import bare_loop, trainer_loop
-from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio
+from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio, timed_attempt
 from elastic.errors import RunNotFoundError
 from elastic.reports.status import read_status
 from elastic.runs.metrics import read_metrics
 from elastic.runs.run import Run
+from elastic.training.allocator import keep_freed_memory
 from elastic.training.processes import run_on_ranks
 
 WORKERS = 2
+PLAIN, TUNED = "as it comes", "with our allocator settings"
 
 
 def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
@@ -46,34 +51,64 @@ def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
     return median(after["time"] - before["time"] for before, after in pairwise(read_metrics(run))), peak
 
 
-def side_by_side(config: dict[str, Any], peer: Any, runs: int) -> tuple[list[Any], list[Any]]:
-    mine, theirs = [], []
+def with_our_allocator(peer: Any, config: dict[str, Any]) -> Any:
+    """A warm process has huge pages already."""
+    keep_freed_memory()
+    return peer(config)
+
+
+def side_by_side(config: dict[str, Any], peer: Any, runs: int) -> dict[str, list[tuple[float, float]]]:
+    """Each run's seconds a step and peak memory: for `elastic`, and for each form of the peer."""
+    figures = defaultdict(list)
+    forms = {PLAIN: partial(peer, config), TUNED: partial(with_our_allocator, peer, config)}
     for number in range(runs):
-        results = run_on_ranks(partial(peer, config), WORKERS)
-        theirs.append((median(results[0][0]), max(peak for _, peak in results)))
-        mine.append(ours(config, f"{peer.__name__}-{number}"))
-    return mine, theirs
+        for form, work in forms.items():
+            results = run_on_ranks(work, WORKERS, warm=form == TUNED)
+            figures[form].append((median(results[0][0]), max(peak for _, peak in results)))
+        figures["elastic"].append(ours(config, f"{peer.__name__}-{number}"))
+    return figures
+
+
+def compare(label: str, peer: str, figures: dict[str, list[float]], unit: str, target: str) -> None:
+    mine = show(f"{label}, elastic", figures["elastic"], unit)
+    for form, wanted in {PLAIN: target, TUNED: "none"}.items():
+        show_ratio("ratio", mine / show(f"{label}, {peer} {form}", figures[form], unit), wanted)
 
 
 def against_bare_loop(folder: Path, runs: int) -> None:
     train = {"steps": 16, "global_batch": 8, "micro_batch": 2}
-    mine, theirs = side_by_side(run_config(folder, "", gpt2(6, 384), 256, train=train), bare_loop, runs)
-    ratio = show("step, elastic", [one[0] for one in mine], "s")
-    ratio /= show("step, bare DeepSpeed loop", [one[0] for one in theirs], "s")
-    show_ratio("ratio", ratio, "at most 1.03")
+    figures = side_by_side(run_config(folder, "", gpt2(6, 384), 256, train=train), bare_loop, runs)
+    seconds = {who: [step for step, _ in values] for who, values in figures.items()}
+    compare("step", "bare loop", seconds, "s", "at most 1.03")
 
 
 def against_trainer(folder: Path, runs: int) -> None:
     train, tokens = {"steps": 6, "global_batch": 16, "micro_batch": 4}, 16 * 256
-    config = run_config(folder, "", gpt2(4, 256, 50_257), 256, train=train)
-    mine, theirs = side_by_side(config, trainer_loop, runs)
-    ratio = show("50,257 words, elastic", [tokens / one[0] for one in mine], "tokens/s")
-    ratio /= show("50,257 words, Trainer", [tokens / one[0] for one in theirs], "tokens/s")
-    show_ratio("ratio", ratio, "at least 1.15")
-    ratio = show("peak memory of a worker, elastic", [one[1] for one in mine], "MB")
-    ratio /= show("peak memory of a worker, Trainer", [one[1] for one in theirs], "MB")
-    show_ratio("ratio", ratio, "at most 1")
+    figures = side_by_side(run_config(folder, "", gpt2(4, 256, 50_257), 256, train=train), trainer_loop, runs)
+    rates = {who: [tokens / step for step, _ in values] for who, values in figures.items()}
+    compare("50,257 words", "Trainer", rates, "tokens/s", "at least 1.15")
+    peaks = {who: [peak for _, peak in values] for who, values in figures.items()}
+    compare("peak memory", "Trainer", peaks, "MB", "at most 1")
+
+
+def compiled(folder: Path, runs: int) -> None:
+    """With no Ray. Only the first compiled run finds the cache empty."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "compiled")
+    firsts, others = defaultdict(list), defaultdict(list)
+    for number in range(runs):
+        for on in (False, True):
+            train = {"steps": 8, "global_batch": 8, "micro_batch": 2, "compile": on}
+            config = run_config(folder, f"compile-{on}-{number}", gpt2(6, 384), 256, train=train)
+            timed_attempt(config, WORKERS)
+            one, *rest = (row["seconds"] for row in read_metrics(Run(f"{config['storage']}/{config['name']}")))
+            firsts[on].append(one)
+            others[on].append(median(rest))
+    ratio = show("step, compiled", others[True], "s") / show("step, eager", others[False], "s")
+    show_ratio("ratio", ratio, "none")
+    show("first compiled step, empty cache", firsts[True][:1], "s")
+    if runs > 1:
+        show("first compiled step, from the cache", firsts[True][1:], "s")
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"bare": against_bare_loop, "trainer": against_trainer})
+    run_parts(__doc__, {"bare": against_bare_loop, "trainer": against_trainer, "compile": compiled})

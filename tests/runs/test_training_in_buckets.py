@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from elastic.checkpoint.catalog import Catalog
+from elastic.checkpoint.node_copy import NodeCopy
 from elastic.errors import StorageError
 from elastic.runs.storage import Folder
 from elastic.training.faults import Fault
@@ -49,3 +50,33 @@ def test_a_run_in_a_bucket_outlasts_a_kill_an_outage_and_a_wiped_disk(
     files = [entry.name for entry in Folder(run.location).list(recursive=True) if not entry.is_dir]
     stored = {name.split("/")[1] for name in files if name.startswith("checkpoints/")}
     assert stored == {checkpoint.name for checkpoint in Catalog(run).kept()}
+
+
+def test_a_restart_reads_the_nodes_own_shards_unless_they_are_damaged(s3, tmp_path, undisturbed):
+    config = merged(tiny_config(tmp_path, **SETTINGS), {"storage": s3.location})
+    train_locally(config, 2, [Fault("pause", 3)])
+    fetched = []
+
+    def note_shard_reads(request):
+        if request.method == "GET" and request.path.partition("?")[0].endswith(".safetensors"):
+            fetched.append(request.path)
+
+    def fetched_of(checkpoint):
+        return {path.rpartition("/")[2] for path in fetched if checkpoint.name in path}
+
+    first = Catalog(run_of(config)).latest()
+    s3.proxy.rule = note_shard_reads
+    train_locally(config, 2, [Fault("pause", 5)])
+    assert fetched_of(first) == set()
+
+    second = Catalog(run_of(config)).latest()
+    copy = NodeCopy(run_of(config)).folder(second.name)
+    shard = copy.read("shard-00001.safetensors")
+    copy.write("shard-00001.safetensors", shard[:-1] + bytes([shard[-1] ^ 1]))
+    fetched.clear()
+    train_locally(config, 2)
+    assert fetched_of(second) == {"shard-00001.safetensors"}
+
+    assert trajectory(config) == undisturbed
+    assert not run_of(config).history().damaged
+    assert not copy.exists("shard-00000.safetensors")
