@@ -98,6 +98,10 @@ WITHOUT_EFFECT = [
     "zero_optimization.gather_16bit_weights_on_model_save",
     "zero_optimization.stage3_gather_16bit_weights_on_model_save",
     "zero_optimization.stage3_gather_fp16_weights_on_model_save",
+    # A speed setting that reorders the flat buffer behind DeepSpeed's own map of which fragment is whose.
+    "zero_optimization.round_robin_gradients",
+    # A speed setting under which ZeRO-3 can release a weight before its gradient is made.
+    "zero_optimization.stage3_module_granularity_threshold",
     # Read only by models that call DeepSpeed's checkpoint function; see train.activation_checkpointing.
     "activation_checkpointing",
     # Tasks choose their inputs' types, and every gradient is checked for overflow.
@@ -127,7 +131,6 @@ class Zero(Section):
     contiguous_gradients: bool | None = None
     reduce_scatter: bool | None = None
     allgather_partitions: bool | None = None
-    round_robin_gradients: bool | None = None
     ignore_unused_parameters: bool | None = None
     use_multi_rank_bucket_allreduce: bool | None = None
     memory_efficient_linear: bool | None = None
@@ -139,7 +142,6 @@ class Zero(Section):
     stage3_model_persistence_threshold: Size | Auto | None = None
     stage3_max_live_parameters: Size | Auto | None = None
     stage3_max_reuse_distance: Size | Auto | None = None
-    stage3_module_granularity_threshold: Size | None = None
     stage3_use_all_reduce_for_fetch_params: bool | None = None
     stage3_allgather_sequential: bool | None = None
     leaf_module: dict[str, Any] | None = None
