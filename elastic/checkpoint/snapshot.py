@@ -1,12 +1,16 @@
 """The short copy that training waits for: a rank's share of the state, laid out as its shard file."""
 
 import json
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from elastic.checkpoint.pieces import Piece, as_bytes
+
+_FOR_EVERY_DEVICE = 1
+"""CUDA's `cudaHostRegisterPortable`."""
 
 
 class Snapshot:
@@ -17,7 +21,9 @@ class Snapshot:
         held = sorted((piece for piece in shares if len(piece.data)), key=lambda p: -p.data.element_size())
         header, self.offsets, size = _plan_file(held)
         on_device = any(piece.data.is_cuda for piece in held)
-        self._image = torch.empty(size, dtype=torch.uint8, pin_memory=on_device)
+        self._image = torch.empty(size, dtype=torch.uint8)
+        if on_device:
+            _pin(self._image, owner=self)
         self._image[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
         self._stream = torch.cuda.Stream() if on_device else None
         self.pieces = [replace(piece, data=self._slot(piece)) for piece in held]
@@ -54,6 +60,13 @@ class Snapshot:
     def _slot(self, piece: Piece) -> torch.Tensor:
         offset = self.offsets[piece.key]
         return self._image[offset : offset + piece.data.nbytes].view(piece.data.dtype)
+
+
+def _pin(buffer: torch.Tensor, owner: object) -> None:
+    """For as long as `owner` lives. PyTorch would round its own pinned memory up to a power of two."""
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, _FOR_EVERY_DEVICE))
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
 
 
 def _plan_file(pieces: Sequence[Piece]) -> tuple[bytes, dict[str, int], int]:

@@ -72,6 +72,7 @@ class ZeroAccumulator(Accumulator):
         self._engine.step()
         if skipped_its_step(self._engine):
             self._partition.publish()
+        self._partition.settle()
 
 
 class _HookedAccumulator(Accumulator):

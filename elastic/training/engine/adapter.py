@@ -53,6 +53,9 @@ class Partition(ABC):
     def publish(self) -> None:
         """Bring every rank's working weights up to date with the masters."""
 
+    def settle(self) -> None:  # noqa: B027
+        """Call after DeepSpeed has published the weights, before the next pass."""
+
     def frozen(self) -> list[Piece]:
         return [Piece.whole("weight", name, parameter) for name, parameter in self._frozen.items()]
 
@@ -151,6 +154,12 @@ class _Even(Partition):
             optimizer._reassign_or_swap_out_partitioned_parameters(sub_group)
         if optimizer.persistent_parameters:
             optimizer.persistent_parameters[0].all_gather(optimizer.persistent_parameters)
+        self.settle()
+
+    def settle(self) -> None:
+        # The next pass gathers weights on a stream of its own, which does not wait for this one.
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
 
     @staticmethod
     def _piece(name: str, parameter: Any, padded: Tensor) -> Piece:

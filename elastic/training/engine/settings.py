@@ -20,6 +20,8 @@ def deepspeed_settings(config: RunConfig, parameters: int, hidden_size: int | No
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        # It would wait for the GPU twice in each pass, and for the snapshot's stream with it.
+        "timers": {"throughput": {"enabled": False}},
         # Otherwise stage 3 alone would keep some of a model's modules in fp32.
         "data_types": {"keep_in_fp32_modules": []},
     }
