@@ -35,6 +35,8 @@ class Saved:
     contents: Contents
     cpu_seconds: float
     """What the background work cost this rank."""
+    seconds: float
+    """From the snapshot to the end."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,11 @@ class Saver:
         self, flight: Future[Saved], contents: Contents, shares: list[Piece], snapshot: Snapshot
     ) -> None:
         try:
-            began = time.thread_time()
+            began, cpu_began = time.monotonic(), time.thread_time()
             name = checkpoint_name(contents.step, contents.attempt)
             snapshot.settle()
             self._save(self._catalog.folder / name, contents, shares, snapshot)
-            flight.set_result(Saved(name, contents, time.thread_time() - began))
+            flight.set_result(Saved(name, contents, time.thread_time() - cpu_began, time.monotonic() - began))
         except BaseException as error:
             flight.set_exception(error)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pydantic import BaseModel
 
 from elastic.checkpoint.manifest import checksum, read_checked
-from elastic.errors import DamagedCheckpointError
+from elastic.errors import DamagedCheckpointError, StorageError
 from elastic.runs.storage import Folder
 
 CHUNK_BYTES = 1 << 20
@@ -53,7 +53,7 @@ class Shard:
         if self._copy is not None:
             try:
                 return self._read_from(self._copy, chunks)
-            except DamagedCheckpointError:
+            except (DamagedCheckpointError, StorageError):
                 self._copy = None
         return self._read_from(self._folder, chunks)
 

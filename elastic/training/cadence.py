@@ -12,12 +12,14 @@ _UNANNOUNCED = ("driver_lost", "worker_lost", "node_lost", "hang", "error")
 _ASSUMED_SECONDS_TO_FAILURE = 600
 _FIRST_SAVE_SECONDS = 5
 _SHORTEST, _LONGEST = 1, 1800
+_WRITES_PER_INTERVAL = 3
+"""However little a save costs training, storage is busy with saves for at most a third of the time."""
 
 
-def save_interval(cost: float, seconds_run: float, failures: int) -> float:
+def save_interval(cost: float, seconds_run: float, failures: int, write: float = 0) -> float:
     """Young's interval, which balances the time spent saving against the work that a failure loses."""
     between_failures = (seconds_run + _ASSUMED_SECONDS_TO_FAILURE) / (failures + 1)
-    return min(max(math.sqrt(2 * cost * between_failures), _SHORTEST), _LONGEST)
+    return min(max(math.sqrt(2 * cost * between_failures), _WRITES_PER_INTERVAL * write, _SHORTEST), _LONGEST)
 
 
 class Cadence:
@@ -30,6 +32,7 @@ class Cadence:
         self._first_began = began[0].time if began else now
         self._last_save = now
         self._cost: float | None = None
+        self._write = 0.0
 
     def evaluates(self, step: int) -> bool:
         return self._falls_on(self._config.eval.every, step)
@@ -45,13 +48,17 @@ class Cadence:
         elif self._cost is None:
             interval = _FIRST_SAVE_SECONDS
         else:
-            interval = save_interval(self._cost, max(0.0, now - self._first_began), self._failures)
+            interval = save_interval(
+                self._cost, max(0.0, now - self._first_began), self._failures, self._write
+            )
         return now - self._last_save >= interval
 
     def save_began(self, now: float) -> None:
         self._last_save = now
 
-    def save_cost(self, seconds: float) -> None:
+    def save_cost(self, seconds: float, write: float = 0) -> None:
+        """What a save took from training, and how long it was in flight."""
+        self._write = write
         self._cost = seconds if self._cost is None else (self._cost + seconds) / 2
 
     def _falls_on(self, every: int | str | None, step: int) -> bool:

@@ -98,7 +98,7 @@ class _Loop:
         saver = Saver(self._catalog, writer, job.files(), self._recorder, host.reached)
         parent = start.checkpoint.name if start.checkpoint else None
         self._saves = Saves(saver, self._state, prober, self._cadence, host, writer, parent)
-        self._stepper = Stepper(self._state, feed, before_update=saver.settle)
+        self._stepper = Stepper(self._state, feed, before_update=self._saves.settle)
         cleanup.callback(self._stepper.close)
 
     def _record_start(self, start: Start, workers: list[Worker]) -> None:

@@ -66,6 +66,12 @@ class Saves:
         self._blocked = time.perf_counter() - began
         self._cadence.save_began(time.time())
 
+    def settle(self) -> None:
+        """Return once the state may be changed. On a GPU, this is where the copy holds training up."""
+        began = time.perf_counter()
+        self._saver.settle()
+        self._blocked += time.perf_counter() - began
+
     def finish(self, step: int) -> None:
         """Wait for the save in flight, if there is one, and report it. Every rank must call this together."""
         if not self._saver.in_flight:
@@ -76,5 +82,5 @@ class Saves:
         self._parent = saved.name
         # On a CPU, the background work takes its time from training.
         on_cpu = not next(self._state.model.parameters()).is_cuda
-        self._cadence.save_cost(self._blocked + saved.cpu_seconds * on_cpu)
+        self._cadence.save_cost(self._blocked + saved.cpu_seconds * on_cpu, saved.seconds)
         self._host.report(Commit(saved.name, saved.contents.step, saved.contents.eval_loss))

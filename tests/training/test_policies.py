@@ -78,6 +78,12 @@ def test_auto_saves_less_often_when_saves_cost_more_and_more_often_when_workers_
     assert [auto.time_to_save(now) for now in (1040, 1060)] == [False, True]
 
 
+def test_auto_does_not_keep_storage_busy_with_saves_that_cost_training_nothing():
+    auto = cadence("auto")
+    auto.save_cost(0.01, write=100)
+    assert [auto.time_to_save(now) for now in (1299, 1300)] == [False, True]
+
+
 @given(st.lists(st.booleans(), max_size=40))
 def test_a_loss_scale_restored_at_every_step_moves_alike(overflows):
     fp16 = config(train={"steps": 9, "precision": "fp16"}, deepspeed={"fp16": {"loss_scale_window": 3}})
