@@ -17,16 +17,23 @@ _takes_shortcut: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 def next_token_loss(model: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
     """The fp32 sum of cross-entropies. `labels` line up with the inputs, and -100 is not scored."""
+    return scored_pass(model, labels, **inputs)[0]
+
+
+def scored_pass(model: Any, labels: Tensor, **inputs: Tensor) -> tuple[Tensor, Any]:
+    """That loss, and the model's output, whose logits are not to be used."""
     targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
     head = model.get_output_embeddings()
     if model not in _takes_shortcut:
         _takes_shortcut[model] = _logits_are_the_heads_own(model, head, inputs["input_ids"])
     if not _takes_shortcut[model]:
-        logits = model(**inputs, use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
+        output = model(**inputs, use_cache=False)
+        logits = output.logits.flatten(0, 1).float()
+        return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum"), output
     # The loss is computed as the head's own forward pass, since only there is its weight whole at ZeRO-3.
     with _forward_replaced(head, partial(_loss_as_logits, head, targets)):
-        return model(**inputs, use_cache=False).logits.sum()
+        output = model(**inputs, use_cache=False)
+    return output.logits.sum(), output
 
 
 def chunked_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

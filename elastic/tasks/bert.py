@@ -111,7 +111,7 @@ class Bert(Task):
         return SentencePairs(store, self.config.data.seq_len, self.masker, self.options.short_seq_probability)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return pad_batch(samples, self.tokenizer.pad_token_id)
+        return pad_batch(samples, self.tokenizer.pad_token_id, self.config)
 
     def describe(self, sample: Sample) -> dict[str, str]:
         return {**super().describe(sample), "next_sentence": "no" if sample["next_sentence_label"] else "yes"}

@@ -1,6 +1,7 @@
 """Next-token prediction on packed text, for any causal model of `transformers`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,11 +14,15 @@ from elastic.data.packing import Blocks
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
 from elastic.models import lora
-from elastic.models.cross_entropy import IGNORED, next_token_loss
+from elastic.models.cross_entropy import IGNORED, scored_pass
 from elastic.models.weights import empty_parameters, load_whole
 from elastic.tasks.base import Batch, Task
 
 _PROBE_TOKENS = 16
+_NO_ROUTER_LOSS = (
+    "model.config.output_router_logits asks for a load-balancing loss, but this model has no aux_loss "
+    "weighted by router_aux_loss_coef; set it to false, or add the loss in a task of your own"
+)
 
 
 class CausalLM(Task):
@@ -50,10 +55,26 @@ class CausalLM(Task):
         return lora.drawn_with_adapters(model, self._build_base(), names, self.config.seed)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum())}
+        tokens = int((batch["labels"][:, 1:] != IGNORED).sum())
+        return {"tokens": tokens, **({"router": 1} if self._router_weight else {})}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"tokens": next_token_loss(model, **batch)}
+        loss, output = scored_pass(model, **batch)
+        if not self._router_weight:
+            return {"tokens": loss}
+        if getattr(output, "aux_loss", None) is None:
+            raise ConfigError(_NO_ROUTER_LOSS)
+        return {"tokens": loss, "router": self._router_weight * output.aux_loss}
+
+    @cached_property
+    def _router_weight(self) -> float:
+        """Of the loss that balances a mixture of experts, if the model's config asks for one."""
+        text = self.model_config.get_text_config()
+        if not getattr(text, "output_router_logits", False):
+            return 0.0
+        if getattr(text, "router_aux_loss_coef", None) is None:
+            raise ConfigError(_NO_ROUTER_LOSS)
+        return float(text.router_aux_loss_coef)
 
     def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:
         """With LoRA: `adapter`, or `merged` into the base. A random base is nowhere else, so it is merged."""

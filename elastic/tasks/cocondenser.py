@@ -95,7 +95,9 @@ class CoCondenser(Condenser):
         return SpanPairs(store, self.room, self.masker)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return pad_batch([span for pair in samples for span in _spans(pair)], self.tokenizer.pad_token_id)
+        return pad_batch(
+            [span for pair in samples for span in _spans(pair)], self.tokenizer.pad_token_id, self.config
+        )
 
     def describe(self, sample: Sample) -> dict[str, str]:
         span, sibling = map(super().describe, _spans(sample))

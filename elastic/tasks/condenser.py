@@ -73,7 +73,7 @@ class Condenser(Task):
         return MaskedPassages(store, self.room, self.masker)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        return pad_batch(samples, self.tokenizer.pad_token_id)
+        return pad_batch(samples, self.tokenizer.pad_token_id, self.config)
 
     def build_model(self) -> nn.Module:
         require_model(self, PREDICTORS, min_seq_len=3)

@@ -6,25 +6,33 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from elastic.config.schema import RunConfig
 from elastic.data.documents import Sample
 from elastic.models.cross_entropy import IGNORED
 from elastic.tasks.base import Batch
 
+_COMPILED_WIDTHS = 8
 
-def pad_batch(samples: Sequence[Sample], pad_id: int | None) -> Batch:
+
+def pad_batch(samples: Sequence[Sample], pad_id: int | None, config: RunConfig | None = None) -> Batch:
     """Pad each field on the right to its longest, and mark the real `input_ids` in `attention_mask`.
 
-    Padding is known by position alone, so `pad_id` may also be a token that is learned.
+    Padding is known by position alone, so `pad_id` may also be a token that is learned. If `config`
+    asks for `train.compile`, widths are rounded up to a few, since each one is compiled anew.
     """
     filler = {"input_ids": pad_id or 0, "labels": IGNORED}
     marked = [{**one, "attention_mask": np.ones_like(one["input_ids"])} for one in samples]
-    return {name: _stack([one[name] for one in marked], filler.get(name, 0)) for name in marked[0]}
+    return {name: _stack([one[name] for one in marked], filler.get(name, 0), config) for name in marked[0]}
 
 
-def _stack(values: Sequence[np.ndarray], filler: int) -> torch.Tensor:
+def _stack(values: Sequence[np.ndarray], filler: int, config: RunConfig | None) -> torch.Tensor:
     if values[0].ndim == 0:
         return torch.from_numpy(np.stack(values))
-    stacked = np.full((len(values), max(map(len, values))), filler, values[0].dtype)
+    width = max(map(len, values))
+    if config and config.train.compile and width < config.data.seq_len:
+        unit = -(-config.data.seq_len // _COMPILED_WIDTHS)
+        width = min(-(-width // unit) * unit, config.data.seq_len)
+    stacked = np.full((len(values), width), filler, values[0].dtype)
     for row, value in zip(stacked, values, strict=True):
         row[: len(value)] = value
     return torch.from_numpy(stacked)

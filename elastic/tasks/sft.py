@@ -119,7 +119,7 @@ class Sft(CausalLM):
         return Answers(store, packs)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        batch = pad_batch(samples, self.tokenizer.pad_token_id)
+        batch = pad_batch(samples, self.tokenizer.pad_token_id, self.config)
         # No causal model looks right, to the padding; and given a mask, none would look for packed rows.
         del batch["attention_mask"]
         return batch

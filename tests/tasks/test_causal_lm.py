@@ -1,0 +1,70 @@
+"""What `causal_lm` and the padded tasks do beyond the conformance suite."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from elastic.config.load import load_config
+from elastic.errors import ConfigError
+from elastic.tasks.padding import pad_batch
+from elastic.training.job import prepare
+from elastic.training.local import train_locally
+from tests.support.configs import minimal_config
+from tests.support.runs import column, tiny_config
+
+EXPERTS = {
+    "model_type": "mixtral",
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_local_experts": 4,
+    "output_router_logits": True,
+    "router_aux_loss_coef": 0.5,
+}
+
+
+def experts(folder, name="run", stage=2, settings=EXPERTS):
+    config = tiny_config(folder, name, stage, train={"steps": 3, "global_batch": 6})
+    return config | {"model": {"config": settings}}
+
+
+def test_a_mixture_of_experts_gets_the_load_balancing_loss_that_its_config_asks_for(tmp_path):
+    task = prepare(load_config(experts(tmp_path))).task()
+    model, tokens = AutoModelForCausalLM.from_config(task.model_config), torch.randint(200, (2, 9))
+    batch = {"input_ids": tokens, "labels": tokens}
+    losses, counts = task.losses(model, batch), task.counts(batch)
+    ours, theirs = sum(losses[term] / counts[term] for term in counts), model(**batch).loss
+    assert losses["router"] > 0.1
+    torch.testing.assert_close(ours, theirs)
+    parameters = list(model.parameters())
+    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters))
+
+
+def test_the_load_balancing_loss_does_not_depend_on_the_workers(tmp_path):
+    alone, pair = experts(tmp_path, "alone", 0), experts(tmp_path, "pair", 2)
+    train_locally(alone, 1)
+    train_locally(pair, 2)
+    assert column(pair, "losses") == [pytest.approx(row, abs=1e-5) for row in column(alone, "losses")]
+
+
+def test_a_load_balancing_loss_that_cannot_be_found_is_refused(tmp_path):
+    settings = {key: EXPERTS[key] for key in ("hidden_size", "num_hidden_layers", "output_router_logits")}
+    settings |= {"model_type": "jetmoe", "intermediate_size": 16, "num_key_value_heads": 1, "kv_channels": 8}
+    with pytest.raises(ConfigError, match="output_router_logits"):
+        train_locally(experts(tmp_path, settings=settings))
+
+
+@pytest.mark.parametrize("seq_len", [5, 100, 512])
+def test_a_compiled_run_pads_to_at_most_eight_widths(seq_len):
+    def widths(*overrides):
+        config = minimal_config(f"data.seq_len={seq_len}", *overrides)
+        batches = (pad_batch([{"input_ids": np.ones(n, int)}], 0, config) for n in range(1, seq_len + 1))
+        return [(int(batch["attention_mask"].sum()), batch["input_ids"].shape[1]) for batch in batches]
+
+    assert widths() == [(n, n) for n in range(1, seq_len + 1)]
+    padded = widths("train.compile=true")
+    assert all(real == n <= width <= seq_len for n, (real, width) in enumerate(padded, 1))
+    assert len({width for _, width in padded}) <= 8
