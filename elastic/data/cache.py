@@ -39,6 +39,7 @@ class Findings(BaseModel):
     cut: dict[str, int] = {}
     notes: list[tuple[int, str]] = []
     """By the number of the file, since a cached store outlives its files' names."""
+    more_notes: int = 0
     largest_token: int = 0
 
 

@@ -109,6 +109,8 @@ class _Preparer:
         if len(found.notes) > _MOST_NOTES:
             notes.append(f"{found.label}: {len(found.notes) - _MOST_NOTES:,} more files were passed over")
         notes += [f"{found.files[file].location}: {note}" for file, note in manifest.findings.notes]
+        if more := manifest.findings.more_notes:
+            notes.append(f"{found.label}: {more:,} more notes on what was passed over are not shown")
         name = found.data_set.name
         whole = {
             "name": name,

@@ -93,7 +93,9 @@ class Tokeniser:
             self._units[index] = source.unit
             earlier += file.size
             notes = source.notes if number else ["is empty"]
-            self.findings.notes += [(index, note) for note in notes[: _MOST_NOTES - len(self.findings.notes)]]
+            room = _MOST_NOTES - len(self.findings.notes)
+            self.findings.notes += [(index, note) for note in notes[:room]]
+            self.findings.more_notes += len(notes[room:])
             if number:
                 with_rows.add(file.pattern)
         # An empty shard among others is usual. A whole entry of the config that gives nothing is a mistake.

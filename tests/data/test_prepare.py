@@ -159,6 +159,14 @@ def test_an_empty_shard_among_others_is_noted(tmp_path):
     assert prepare_whole(tmp_path / "runs", tmp_path / "part-*").notes == [f"{tmp_path}/part-0.txt: is empty"]
 
 
+def test_notes_too_many_to_show_are_counted(tmp_path):
+    for number in range(23):
+        write(tmp_path / f"part-{number}.txt", [])
+    write(tmp_path / "part-last.txt", ["a"])
+    notes = prepare_whole(tmp_path / "runs", tmp_path / "part-*").notes
+    assert len(notes) == 21 and "3 more notes" in notes[-1]
+
+
 def test_progress_rises_to_the_size_of_the_files(tmp_path):
     path, seen = write(tmp_path / "long.txt", ["x" * 100_000] * 50), []
     prepare(tmp_path, path, progress=lambda _, done, total: seen.append(done / total))

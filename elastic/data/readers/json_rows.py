@@ -98,7 +98,11 @@ def _read_values(source: Source) -> Iterator[NumberedRow]:
                     )
                 is_whole_file = is_first and start != "[" and not stream.peek()
                 records = _unwrapped(source, value) if is_whole_file else [value]
-                for record in records:
+                is_wrapped = records[0] is not value
+                if is_wrapped:
+                    source.unit = "row"
+                for place, record in enumerate(records, 1):
+                    number = place if is_wrapped else number
                     row = _row(source, number, record)
                     if _SURROGATE.search(written) if len(records) == 1 else True:
                         _whole_characters(source, number, row)
@@ -158,6 +162,11 @@ class _Values:
     def __init__(self, source: Source, text: TextIO) -> None:
         self._source, self._text = source, text
         self._buffer, self._position, self._line = "", 0, 1
+        # `json.dump` writes an array on one line, and then only its place tells which row is meant.
+        head = source.head_text.strip()
+        self._counts_rows = head.startswith("[") and "\n" not in head and "\r" not in head
+        if self._counts_rows:
+            source.unit = "row"
 
     def peek(self) -> str:
         """The next character that is not white space; empty at the end."""
@@ -172,6 +181,7 @@ class _Values:
             if not self.peek():
                 raise self._source.error(self._line, "the file ends inside a JSON array; copy it again")
             yield self.value()
+            self._line += self._counts_rows
             if self.peek() == ",":
                 self._advance(self._position + 1)
             elif self.peek() not in ("]", ""):
@@ -188,7 +198,7 @@ class _Values:
                 cut_short = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
                 if cut_short and len(self._buffer) - self._position > self._source.config.max_row_bytes:
                     raise self._source.too_long(self._line) from None
-                line = self._line + self._buffer.count("\n", self._position, error.pos)
+                line = self._line + self._lines_before(error.pos)
                 if not (cut_short and self._read_more()):
                     raise _invalid(self._source, line, error) from None
             except (ValueError, RecursionError) as error:
@@ -199,13 +209,16 @@ class _Values:
         return line, value, written
 
     def _advance(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._position, position)
+        self._line += self._lines_before(position)
         self._position = position
+
+    def _lines_before(self, position: int) -> int:
+        return 0 if self._counts_rows else self._buffer.count("\n", self._position, position)
 
     def _read_more(self) -> bool:
         kept = self._buffer[self._position :]
         # Doubling keeps the parsing of a long value linear in all.
         more = self._text.read(max(_BLOCK, len(kept)))
-        self._source.check_text(self._line + kept.count("\n"), more)
+        self._source.check_text(self._line + self._lines_before(len(self._buffer)), more)
         self._buffer, self._position = kept + more, 0
         return bool(more)
