@@ -100,7 +100,9 @@ def compiled(folder: Path, runs: int) -> None:
             train = {"steps": 8, "global_batch": 8, "micro_batch": 2, "compile": on}
             config = run_config(folder, f"compile-{on}-{number}", gpt2(6, 384), 256, train=train)
             timed_attempt(config, WORKERS)
-            one, *rest = (row["seconds"] for row in read_metrics(Run(f"{config['storage']}/{config['name']}")))
+            one, *rest = (
+                row["seconds"] for row in read_metrics(Run(f"{config['storage']}/{config['name']}"))
+            )
             firsts[on].append(one)
             others[on].append(median(rest))
     ratio = show("step, compiled", others[True], "s") / show("step, eager", others[False], "s")

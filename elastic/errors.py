@@ -53,6 +53,12 @@ class CheckpointError(ElasticError):
     """The run has no checkpoint that can serve."""
 
 
+class UnknownCheckpointError(CheckpointError):
+    """The step that was asked for is not among those kept."""
+
+    exit_code = 2
+
+
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are missing or do not match their checksums."""
 

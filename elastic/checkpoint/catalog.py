@@ -13,7 +13,7 @@ from elastic.checkpoint.manifest import (
     step_and_attempt,
 )
 from elastic.checkpoint.policy import ranking, reasons_to_keep
-from elastic.errors import CheckpointError, DamagedCheckpointError
+from elastic.errors import CheckpointError, DamagedCheckpointError, UnknownCheckpointError
 from elastic.runs.events import Rewound
 from elastic.runs.run import Run
 from elastic.runs.storage import Folder
@@ -121,7 +121,7 @@ class Catalog:
             if str(which).isdecimal() and checkpoint.step == int(which):
                 return checkpoint
         steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
-        raise CheckpointError(
+        raise UnknownCheckpointError(
             f"{self.run.location} has no checkpoint {which}; choose best, latest or {steps}"
         )
 

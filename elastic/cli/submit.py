@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -52,7 +52,10 @@ def submit(
     from elastic.config.files import read_mapping
     from elastic.config.load import load_config
 
-    loaded = load_config(config, overrides or ())
+    path = Path(config).absolute()
+    # The DeepSpeed file that it may name is folded in here, and its path too begins at the job's folder.
+    with chdir(working_dir if working_dir.is_dir() else "."):
+        loaded = load_config(path, overrides or ())
     from elastic.cluster.submit.follow import Submission, SubmitOptions
 
     options = SubmitOptions(

@@ -51,12 +51,7 @@ def in_ray_job() -> bool:
 
 def check_placement(config: RunConfig) -> None:
     """Refuse, before any work is done, what could never run here."""
-    cluster, address = config.cluster, _address()
-    if cluster.min_workers > config.train.micro_batches:
-        raise ConfigError(
-            f"cluster.min_workers is {cluster.min_workers}, but a step has only {config.train.micro_batches} "
-            "micro-batches to share out; lower it, or raise train.global_batch / train.micro_batch"
-        )
+    address = _address()
     if in_ray_job():
         check_job_storage(config)
     if address and "://" in address:

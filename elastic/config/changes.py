@@ -22,7 +22,6 @@ MAY_CHANGE = (
     "model.trust_remote_code",
     "schedule.expected_steps",
     "deepspeed.zero_optimization",
-    "deepspeed.communication_data_type",
     # How files are read is judged by the fingerprint of what was read.
     "data.format",
     "data.encoding",
@@ -43,7 +42,7 @@ def check_same_run(stored: dict[str, Any], config: RunConfig, *, also_steps: int
     """Refuse a config that would not continue the run that began with `stored`.
 
     Data paths are not compared: files may move, and the caller compares their fingerprints. `also_steps` is
-    the run's length after its extensions, which `train.steps` may give in place of the original.
+    a length that the run has been extended to, which `train.steps` may give in place of the original.
     """
     # Validating fills in the keys that were added after the run began.
     before, after = _fixed(validate_section(RunConfig, stored)), _fixed(config)
@@ -75,6 +74,7 @@ def _fixed(config: RunConfig) -> dict[str, Any]:
     tree["data"]["eval"] = [one.name for one in config.data.eval_sets] or "a split of data.train"
     if config.data.eval_sets:
         del tree["data"]["eval_fraction"], tree["data"]["eval_max_documents"]
+    tree["deepspeed"].setdefault("communication_data_type", "fp32")
     if config.train.precision != "fp16":
         tree["deepspeed"].pop("fp16", None)
     fixed = {key: value for key, value in _leaves(tree, "") if not may_change(key)}

@@ -110,9 +110,14 @@ class Conversion:
             )
 
     def _model_and_data(self) -> None:
+        has_length = any(self._left.get(key) for key, ours in _RENAMED.items() if ours == "data.seq_len")
         for theirs, ours in _RENAMED.items():
             if _is_on(value := self._take(theirs)):
                 self._set(ours, value)
+        if not has_length:
+            self.notes.append(
+                "No sequence length was given; check that data.seq_len is what your script used."
+            )
         if model_type := self._take("model_type"):
             self._set("model.config.model_type", model_type)
         for pair in filter(None, str(self._take("config_overrides", "")).split(",")):
@@ -124,6 +129,11 @@ class Conversion:
             self._set("model.lora.r", self._take("lora_r", 16))
             self._set("model.lora.alpha", self._take("lora_alpha", 32))
             self._set("model.lora.dropout", self._take("lora_dropout", 0.05))
+            if not self._left.get("lora_target_modules"):
+                self.notes.append(
+                    "With no targets, LoRA adapts every linear layer, where peft would choose a few; "
+                    "see model.lora.target_modules."
+                )
             for key in ("target_modules", "modules_to_save"):
                 if modules := self._take(f"lora_{key}"):
                     listed = isinstance(modules, list) or modules == "all-linear"

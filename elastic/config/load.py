@@ -21,7 +21,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     """Read a run config, apply `dotted.key=value` overrides, and fold its DeepSpeed config in."""
     prefix = ""
     if isinstance(source, RunConfig):
-        raw = source.model_dump(mode="json")
+        raw = source.as_given()
     elif isinstance(source, Mapping):
         raw = plain_copy(source, "the config")
     else:

@@ -65,6 +65,11 @@ class RunConfig(Section):
             )
         return self
 
+    def as_given(self) -> dict[str, Any]:
+        """Plain values that load as this config. A default that depends on the model stays a default."""
+        open_keys = {"seq_len"} - self.data.model_fields_set
+        return self.model_dump(mode="json", exclude={"data": open_keys})
+
     @property
     def run_location(self) -> str:
         # A URI's options, such as ?region=..., stay at its end.

@@ -96,6 +96,7 @@ class Job:
 
 def prepare(config: RunConfig, progress: Progress | None = None) -> Job:
     """Check the config, the model and the data, and tokenise. It writes only to the cache of tokens."""
+    check_worker_count(config)
     recipe = task_class(config.task.type)
     options = validate_section(recipe.Options, config.task.options, "task")
     config = config.model_copy(
@@ -125,6 +126,15 @@ def prepare(config: RunConfig, progress: Progress | None = None) -> Job:
     steps = record.steps if record else config.train.steps or plan.steps_for(config.train.epochs or 0)
     Schedule(config, steps)
     return Job(config, steps, plan.steps_per_epoch, data, assets)
+
+
+def check_worker_count(config: RunConfig) -> None:
+    least, micro_batches = config.cluster.min_workers, config.train.micro_batches
+    if least > micro_batches:
+        raise ConfigError(
+            f"cluster.min_workers is {least}, but a step has only {micro_batches} micro-batches to share "
+            "out; lower it, or raise train.global_batch / train.micro_batch"
+        )
 
 
 def files_under(assets: Mapping[str, bytes], prefix: str) -> dict[str, bytes]:
@@ -208,7 +218,11 @@ def _fit_default_seq_len(config: RunConfig, limit: int | None) -> RunConfig:
 
 
 def _check_config(run: Run, record: RunRecord, config: RunConfig) -> None:
-    check_same_run(record.config, config, also_steps=run.history().total_steps(record.steps))
+    history, steps = run.history(), config.train.steps
+    was_a_length = any(extension.steps == steps for extension in history.extensions)
+    check_same_run(
+        record.config, config, also_steps=steps if was_a_length else history.total_steps(record.steps)
+    )
 
 
 def _fingerprints(data: PreparedData) -> dict[str, str]:

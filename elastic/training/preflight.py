@@ -1,5 +1,6 @@
 """What a run will do and need, worked out with no cluster. It writes only to the cache of tokens."""
 
+import importlib.util
 import logging
 import shutil
 from collections import Counter
@@ -63,7 +64,7 @@ class Preflight(BaseModel):
 
 
 def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
-    """Raises whatever `train` would raise before it starts a cluster."""
+    """Raises whatever `train` would raise about the config, the model or the data."""
     job = prepare(config, progress)
     config, task, run = job.config, job.task(), Run(config.run_location)
     feed = Feed(job.data, task)
@@ -77,6 +78,8 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
         checkpoints=most_checkpoints(config, steps),
         token_bytes=sum(one.open().size for one in (*job.data.train, *job.data.eval)),
     )
+    if config.tracking.wandb and not importlib.util.find_spec("wandb"):
+        warnings.append("tracking.wandb needs the wandb package wherever `train` runs, and it is not here")
     if not exists:
         warnings += _short_of_disk(run, disk)
     return Preflight(

@@ -9,7 +9,7 @@ import pytest
 from elastic.config.load import load_config
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
-from tests.support.cli import elastic, snapshot
+from tests.support.cli import elastic, snapshot, write_config
 from tests.support.records import held_run
 from tests.support.runs import column, merged, run_of, train_until_killed, trajectory
 
@@ -39,6 +39,13 @@ def test_an_extended_run_keeps_its_past_re_warms_and_survives_a_kill(finished, l
     table = {int(line.split()[0]): line.split()[1:] for line in shown.out.splitlines() if line[:1].isdigit()}
     assert table[12] == [f"{rates[11]:.3e}"] * 2
     assert all(after == f"{rates[step - 1]:.3e}" for step, (_, after) in table.items())
+
+
+def test_after_two_extensions_a_config_may_give_any_length_that_the_run_has_had(finished, location, tmp_path):
+    assert [elastic("extend", location, "--steps", steps).code for steps in (30, 50)] == [0, 0]
+    config = write_config(tmp_path, finished)
+    codes = {steps: elastic("check", config, f"train.steps={steps}").code for steps in (12, 30, 40, 50)}
+    assert codes == {12: 0, 30: 0, 40: 2, 50: 0}
 
 
 def test_a_dry_run_shows_the_rates_and_records_nothing(location):

@@ -124,12 +124,12 @@ def _sizes(config: RunConfig, nodes: int | None, gpus: int) -> range:
 
 
 def _variant(config: RunConfig, folder: Path, name: str, steps: int, sizes: range) -> RunConfig:
-    values = config.model_dump(mode="json")
+    values = config.as_given()
     if remote := next(_uris(values["data"]), None):
         raise ConfigError(
             f"data: {remote} is not on this machine, and the drill is offline; use a local sample"
         )
-    values.pop("tracking", None)
+    values["tracking"] = {"tensorboard": False}
     values |= {"name": name, "storage": str(folder.absolute())}
     values["train"] |= {"steps": steps, "epochs": None}
     # The schedule and the evaluations are squeezed into the drill's length, so that faults meet all of them.

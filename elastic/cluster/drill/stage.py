@@ -1,5 +1,6 @@
 """A local cluster of separate raylets, a real driver on it, and the means to hurt either."""
 
+import json
 import os
 import signal
 import subprocess
@@ -46,7 +47,7 @@ class Driver:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._environment = {**os.environ, **environment, GATES_VARIABLE: str(self._folder)}
         self.config_path = self._folder / "config.json"
-        self.config_path.write_text(config.model_dump_json())
+        self.config_path.write_text(json.dumps(config.as_given()))
         self.process: subprocess.Popen[bytes] | None = None
 
     def gate(self, phase: str = "step") -> Gate:

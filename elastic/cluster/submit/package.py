@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import os
 import shlex
 import sys
@@ -59,7 +60,7 @@ def pack(config: RunConfig, working_dir: Path, excludes: Sequence[str] = ()) -> 
         with zipfile.ZipFile(archive, "a", strict_timestamps=False) as package:
             for name in sorted(named.keys() - set(package.namelist())):
                 package.write(named[name], name)
-            package.writestr(f"{_OWN}/config.json", config.model_dump_json())
+            package.writestr(f"{_OWN}/config.json", json.dumps(config.as_given()))
             start = _START.format(
                 own_python=shlex.quote(sys.executable),
                 config=f"{_OWN}/config.json",

@@ -11,6 +11,7 @@ from elastic.cluster.submit.api import HeadUnreachableError
 from elastic.cluster.submit.follow import Submission, SubmitOptions
 from elastic.config.load import load_config
 from elastic.errors import ConfigError, DataError
+from tests.support.cli import elastic, write_config
 from tests.support.proxy import FaultyProxy
 
 
@@ -35,6 +36,21 @@ def test_a_job_is_sent_the_files_that_its_config_names_even_if_git_ignores_them(
     visible = [name for name in archive.namelist() if not name.startswith(".")]
     assert sorted(visible) == ["data/a.txt", "data/b.txt", "model/config.json", "task.py"]
     assert load_config(json.loads(archive.read(".elastic-job/config.json"))) == config
+
+
+@pytest.mark.parametrize("overrides", [[], ["data.seq_len=512"]])
+def test_a_length_that_was_left_to_the_model_reaches_the_job_so(project, overrides):
+    archive = zipfile.ZipFile(io.BytesIO(package.pack(config_of(project, *overrides), project).archive))
+    sent = load_config(json.loads(archive.read(".elastic-job/config.json")))
+    assert ("seq_len" in load_config(sent).data.model_fields_set) == bool(overrides)
+
+
+def test_a_deepspeed_file_is_read_from_the_jobs_folder(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (project / "ds.json").write_text('{"pipeline": {"stages": 2}}')
+    config = write_config(tmp_path, config_of(project).as_given() | {"deepspeed": "ds.json"})
+    refused = elastic("submit", config.name, "--working-dir", project)
+    assert refused.code == 2 and "pipeline parallelism" in refused.err
 
 
 @pytest.mark.parametrize(
