@@ -79,6 +79,10 @@ class Contender(ABC):
         """The latest step, and when it ended."""
 
     @abstractmethod
+    def step_ends(self) -> dict[int, float]:
+        """When each step ended. For one that was replayed, the last time."""
+
+    @abstractmethod
     def first_step_without(self, pids: set[int]) -> float | None:
         """When the workers that followed these ended their first step."""
 
@@ -104,10 +108,13 @@ class Stock(Contender):
     name = "stock"
     command = ["benchmarks.stock_ray"]  # noqa: RUF012
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self, last: int = 2000) -> list[dict[str, Any]]:
         path = self.folder / "steps.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines[-2000:]]
+        return [json.loads(line) for line in lines[-last:]]
+
+    def step_ends(self) -> dict[int, float]:
+        return {row["step"]: row["time"] for row in self.rows(sys.maxsize) if row["rank"] == 0}
 
     def workers(self) -> list[Worker]:
         latest = {row["rank"]: row for row in self.rows()}
@@ -135,6 +142,9 @@ class Elastic(Contender):
 
     def workers(self) -> list[Worker]:
         return list(self.last(Restored).workers)
+
+    def step_ends(self) -> dict[int, float]:
+        return {row["step"]: row["time"] for row in read_metrics(self.run)}
 
     def position(self) -> tuple[int, float]:
         progress = read_progress(self.run)

@@ -1,7 +1,6 @@
 """What a competent user would write without this project. Each function is one rank of a process group."""
 
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +59,24 @@ def _step(engine: Any, config: dict[str, Any]) -> None:
         engine.step()
 
 
+def training_mark(config: dict[str, Any]) -> Path:
+    """A file that exists once the first step has ended."""
+    return Path(config["storage"]).with_name(f"{config['name']}.training")
+
+
+def _note_step(config: dict[str, Any], ends: list[float]) -> None:
+    ends.append(time.time())
+    if len(ends) == 1:
+        training_mark(config).touch()
+
+
 def bare_loop(config: dict[str, Any]) -> tuple[list[float], float]:
-    """Seconds for each step after the first, and peak memory: DeepSpeed with no Ray, log or save."""
+    """When each step ended, and peak memory: DeepSpeed with no Ray, log or save."""
     engine, ends = _engine(config), []
     for _ in range(config["train"]["steps"]):
         _step(engine, config)
-        ends.append(time.time())
-    return [after - before for before, after in pairwise(ends)], peak_megabytes()
+        _note_step(config, ends)
+    return ends, peak_megabytes()
 
 
 def trainer_loop(config: dict[str, Any]) -> tuple[list[float], float]:
@@ -82,7 +92,7 @@ def trainer_loop(config: dict[str, Any]) -> tuple[list[float], float]:
 
     class Clock(TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.time())
+            _note_step(config, ends)
 
     arguments = TrainingArguments(
         output_dir=str(Path(config["storage"]) / "trainer"),
@@ -104,7 +114,7 @@ def trainer_loop(config: dict[str, Any]) -> tuple[list[float], float]:
     trainer.train()
     if not isinstance(trainer.model_wrapped, deepspeed.DeepSpeedEngine):
         raise RuntimeError("Trainer did not run under DeepSpeed, so the comparison would not be fair")
-    return [after - before for before, after in pairwise(ends)], peak_megabytes()
+    return ends, peak_megabytes()
 
 
 def stock_saves(config: dict[str, Any], folder: Path, saves: int) -> list[float]:

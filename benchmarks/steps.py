@@ -12,16 +12,17 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.loop_peers import bare_loop, trainer_loop
+from benchmarks.loop_peers import bare_loop, trainer_loop, training_mark
 from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio, timed_attempt
+from benchmarks.turns import take_turns
 from elastic.errors import RunNotFoundError
 from elastic.reports.status import read_status
 from elastic.runs.metrics import read_metrics
+from elastic.runs.progress import read_progress
 from elastic.runs.run import Run
 from elastic.training.allocator import keep_freed_memory
 from elastic.training.processes import run_on_ranks
@@ -30,11 +31,15 @@ WORKERS = 2
 PLAIN, TUNED = "as it comes", "with our allocator settings"
 
 
-def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
-    """Median seconds from one step's end to the next, and the largest peak memory of a worker."""
+def run_of(config: dict[str, Any]) -> Run:
+    return Run(f"{config['storage']}/{config['name']}")
+
+
+def ours(config: dict[str, Any]) -> tuple[list[float], float]:
+    """When each step ended, and the largest peak memory of a worker."""
     path = Path(config["storage"]).with_name("config.json")
-    path.write_text(json.dumps(config | {"name": name, "cluster": {"max_workers": WORKERS}}))
-    run, peak, pids = Run(f"{config['storage']}/{name}"), 0.0, []
+    path.write_text(json.dumps(config | {"cluster": {"max_workers": WORKERS}}))
+    run, peak, pids = run_of(config), 0.0, []
     with subprocess.Popen(
         [sys.executable, "-m", "elastic", "train", path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as training:
@@ -45,10 +50,10 @@ def ours(config: dict[str, Any], name: str) -> tuple[float, float]:
                     found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
                     peak = max(peak, int(found[1]) / 1024 if found else 0)
             with suppress(subprocess.TimeoutExpired):
-                log, _ = training.communicate(timeout=0.2)
+                log, _ = training.communicate(timeout=1)
     if training.returncode:
         raise RuntimeError(log.decode())
-    return median(after["time"] - before["time"] for before, after in pairwise(read_metrics(run))), peak
+    return [row["time"] for row in read_metrics(run)], peak
 
 
 def with_our_allocator(peer: Any, config: dict[str, Any]) -> Any:
@@ -57,26 +62,39 @@ def with_our_allocator(peer: Any, config: dict[str, Any]) -> Any:
     return peer(config)
 
 
+def theirs(peer: Any, config: dict[str, Any], form: str) -> tuple[list[float], float]:
+    work = partial(with_our_allocator, peer, config) if form == TUNED else partial(peer, config)
+    results = run_on_ranks(work, WORKERS, warm=form == TUNED)
+    return results[0][0], max(peak for _, peak in results)
+
+
+def one_round(config: dict[str, Any], peer: Any, name: str) -> dict[str, tuple[float, float]]:
+    configs = {who: config | {"name": f"{name}-{n}"} for n, who in enumerate((PLAIN, TUNED, "elastic"))}
+
+    def is_training(who: str) -> bool:
+        progress = read_progress(run_of(configs[who]))
+        return training_mark(configs[who]).exists() or bool(progress and progress.step)
+
+    jobs = {form: partial(theirs, peer, configs[form], form) for form in (PLAIN, TUNED)}
+    return take_turns(jobs | {"elastic": partial(ours, configs["elastic"])}, is_training)
+
+
 def side_by_side(config: dict[str, Any], peer: Any, runs: int) -> dict[str, list[tuple[float, float]]]:
     """Each run's seconds a step and peak memory: for `elastic`, and for each form of the peer."""
-    figures = defaultdict(list)
-    forms = {PLAIN: partial(peer, config), TUNED: partial(with_our_allocator, peer, config)}
-    for number in range(runs):
-        for form, work in forms.items():
-            results = run_on_ranks(work, WORKERS, warm=form == TUNED)
-            figures[form].append((median(results[0][0]), max(peak for _, peak in results)))
-        figures["elastic"].append(ours(config, f"{peer.__name__}-{number}"))
-    return figures
+    rounds = [one_round(config, peer, f"{peer.__name__}-{number}") for number in range(runs)]
+    return {who: [one[who] for one in rounds] for who in rounds[0]}
 
 
 def compare(label: str, peer: str, figures: dict[str, list[float]], unit: str, target: str) -> None:
-    mine = show(f"{label}, elastic", figures["elastic"], unit)
+    show(f"{label}, elastic", figures["elastic"], unit)
     for form, wanted in {PLAIN: target, TUNED: "none"}.items():
-        show_ratio("ratio", mine / show(f"{label}, {peer} {form}", figures[form], unit), wanted)
+        show(f"{label}, {peer} {form}", figures[form], unit)
+        ratios = [mine / other for mine, other in zip(figures["elastic"], figures[form], strict=True)]
+        show(f"ratio within a run (target: {wanted})", ratios)
 
 
 def against_bare_loop(folder: Path, runs: int) -> None:
-    train = {"steps": 16, "global_batch": 8, "micro_batch": 2}
+    train = {"steps": 12, "global_batch": 8, "micro_batch": 2}
     figures = side_by_side(run_config(folder, "", gpt2(6, 384), 256, train=train), bare_loop, runs)
     seconds = {who: [step for step, _ in values] for who, values in figures.items()}
     compare("step", "bare loop", seconds, "s", "at most 1.03")
@@ -100,9 +118,7 @@ def compiled(folder: Path, runs: int) -> None:
             train = {"steps": 8, "global_batch": 8, "micro_batch": 2, "compile": on}
             config = run_config(folder, f"compile-{on}-{number}", gpt2(6, 384), 256, train=train)
             timed_attempt(config, WORKERS)
-            one, *rest = (
-                row["seconds"] for row in read_metrics(Run(f"{config['storage']}/{config['name']}"))
-            )
+            one, *rest = (row["seconds"] for row in read_metrics(run_of(config)))
             firsts[on].append(one)
             others[on].append(median(rest))
     ratio = show("step, compiled", others[True], "s") / show("step, eager", others[False], "s")
