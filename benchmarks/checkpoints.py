@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.loop_peers import stock_load, stock_saves
-from benchmarks.measure import TimingHost, first, gpt2, run_config, show, show_ratio, timed_attempt
+from benchmarks.measure import TimingHost, first, gpt2, run_config, run_of, show, show_ratio, timed_attempt
 from elastic.runs.metrics import read_metrics
-from elastic.runs.run import Run
 from elastic.training.probe import Prober
 from elastic.training.processes import run_on_ranks
 
@@ -33,7 +32,7 @@ class ProbeTimingHost(TimingHost):
 
 def measure_ours(config: dict[str, Any], figures: dict[str, list[float]]) -> None:
     marks = timed_attempt(config, 2, STEPS, ProbeTimingHost)
-    rows = read_metrics(Run(f"{config['storage']}/{config['name']}"))
+    rows = read_metrics(run_of(config))
     at = {
         phase: [m.time for m in marks if m.phase == phase]
         for phase in ("snapshot", "probed", "save.committed")

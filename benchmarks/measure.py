@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import torch.distributed as dist
 
 from elastic.config.load import load_config
+from elastic.runs.run import Run
 from elastic.training.host import Phase
 from elastic.training.local import LocalHost, train_locally
 
@@ -54,6 +55,10 @@ def run_config(
         "deepspeed": {"zero_optimization": {"stage": 2}},
     }
     return base | {key: base.get(key, {}) | section for key, section in sections.items()}
+
+
+def run_of(config: dict[str, Any]) -> Run:
+    return Run(f"{config['storage']}/{config['name']}")
 
 
 def peak_megabytes() -> float:

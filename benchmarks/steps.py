@@ -17,22 +17,17 @@ from statistics import median
 from typing import Any
 
 from benchmarks.loop_peers import bare_loop, trainer_loop, training_mark
-from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio, timed_attempt
+from benchmarks.measure import gpt2, run_config, run_of, run_parts, show, show_ratio, timed_attempt
 from benchmarks.turns import take_turns
 from elastic.errors import RunNotFoundError
 from elastic.reports.status import read_status
 from elastic.runs.metrics import read_metrics
 from elastic.runs.progress import read_progress
-from elastic.runs.run import Run
 from elastic.training.allocator import keep_freed_memory
 from elastic.training.processes import run_on_ranks
 
 WORKERS = 2
 PLAIN, TUNED = "as it comes", "with our allocator settings"
-
-
-def run_of(config: dict[str, Any]) -> Run:
-    return Run(f"{config['storage']}/{config['name']}")
 
 
 def ours(config: dict[str, Any]) -> tuple[list[float], float]:

@@ -15,13 +15,11 @@ _LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
 _takes_shortcut: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
-def next_token_loss(model: Any, labels: Tensor, **inputs: Tensor) -> Tensor:
-    """The fp32 sum of cross-entropies. `labels` line up with the inputs, and -100 is not scored."""
-    return scored_pass(model, labels, **inputs)[0]
-
-
 def scored_pass(model: Any, labels: Tensor, **inputs: Tensor) -> tuple[Tensor, Any]:
-    """That loss, and the model's output, whose logits are not to be used."""
+    """The fp32 sum of next-token cross-entropies, and the model's output, whose logits are not to be used.
+
+    `labels` line up with the inputs, and -100 is not scored.
+    """
     targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
     head = model.get_output_embeddings()
     if model not in _takes_shortcut:

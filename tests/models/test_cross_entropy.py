@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from elastic.models import cross_entropy
-from elastic.models.cross_entropy import chunked_cross_entropy, next_token_loss
+from elastic.models.cross_entropy import chunked_cross_entropy, scored_pass
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
@@ -46,7 +46,7 @@ def test_it_is_the_models_own_loss_even_where_logits_are_capped_or_scaled(model_
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL, **settings)).train()
     tokens = torch.randint(64, (2, 9))
     torch.manual_seed(1)
-    ours = next_token_loss(model, tokens, input_ids=tokens) / 16
+    ours = scored_pass(model, tokens, input_ids=tokens)[0] / 16
     torch.manual_seed(1)
     theirs = model(tokens, labels=tokens).loss
     assert cross_entropy._takes_shortcut[model] == chunked
