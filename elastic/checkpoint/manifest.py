@@ -65,7 +65,7 @@ class Contents(BaseModel):
     optimizer: dict[str, float]
     """The optimizer's counter and the loss scaler. They are part of the digest."""
     run_state: dict[str, Any] = {}
-    """Best score, patience and the divergence guard's history: they roll back with the weights."""
+    """Named parts, such as the best score and the guard's history, which roll back with the weights."""
     ties: dict[str, str] = {}
     """Each further name of a shared parameter, and the name that it is stored under."""
     base: dict[str, str] = {}

@@ -123,7 +123,7 @@ class Loop:
 
     def _save(self, step: int, score: Score | None, verdict: Verdict) -> None:
         began = time.perf_counter()
-        self.checkpointer.begin(step, score, verdict.ranked, self.scoreboard, self.guard)
+        self.checkpointer.begin(step, score, verdict.ranked)
         self._record(step, save_seconds=time.perf_counter() - began)
 
     def _roll_back(self, step: int, divergence: Divergence) -> Outcome:

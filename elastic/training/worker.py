@@ -26,6 +26,7 @@ from elastic.training.policy.timeline import Timeline
 from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.resume.probe import Prober
 from elastic.training.resume.restore import Restorer
+from elastic.training.run_state import RunState
 from elastic.training.setup.device import claim_device, offloads_optimizer
 from elastic.training.setup.job import Job
 from elastic.training.state import TrainingState
@@ -56,13 +57,16 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     history = ranks.by_leader(run.history)
     timeline = Timeline(config, job.steps, history)
     cadence = Cadence(config, feed.plan.ends_epoch, history, time.time())
+    run_state = RunState(start.run_state)
+    scoreboard = Scoreboard(config.checkpoint, run_state.part("standing", Standing), start.scores)
+    guard = Guard(config.guard, run_state.part("guard", GuardHistory))
 
     warnings = [*(job.data.stand_ins if start.step else job.data.remarks()), *start.warnings]
     warnings += [] if start.step else doubts(config, timeline.total, job.steps_per_epoch)
     with _recording(ranks, run, writer, start.step, timeline.total, warnings) as recorder:
         saver = AsyncSaver(catalog, writer, job.files(), recorder, host.reached)
         checkpointer = Checkpointer(
-            saver, state, prober, cadence, config.checkpoint, host, writer, start.name
+            saver, state, run_state, guard, prober, cadence, config.checkpoint, host, writer, start.name
         )
         with closing(Prefetcher(task, feed, ranks, device)) as inputs:
             outcome = Loop(
@@ -74,11 +78,9 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 around_step=_profiler(config.tracking, run, writer, ranks).around,
                 utilisation=_utilisation(task, state, ranks),
                 evaluate=partial(evaluator.evaluate, eval_sets),
-                scoreboard=Scoreboard(
-                    config.checkpoint, Standing(**start.run_state.get("standing", {})), start.scores
-                ),
+                scoreboard=scoreboard,
                 patience=config.eval.patience,
-                guard=Guard(config.guard, GuardHistory(**start.run_state.get("guard", {}))),
+                guard=guard,
                 record_rollback=partial(record_rollback, catalog, writer, config.guard),
                 checkpointer=checkpointer,
                 recorder=recorder,

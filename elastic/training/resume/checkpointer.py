@@ -12,8 +12,8 @@ from elastic.runs.writer import Writer
 from elastic.training.host import Host
 from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Guard
-from elastic.training.policy.scores import Scoreboard
 from elastic.training.resume.probe import Prober
+from elastic.training.run_state import RunState
 from elastic.training.setup.model import ties
 from elastic.training.state import TrainingState
 from elastic.training.step.evaluation import Score
@@ -23,6 +23,8 @@ from elastic.training.step.evaluation import Score
 class Checkpointer:
     saver: AsyncSaver
     state: TrainingState
+    run_state: RunState
+    guard: Guard
     prober: Prober
     cadence: Cadence
     policy: CheckpointConfig
@@ -40,14 +42,10 @@ class Checkpointer:
     def _on_cpu(self) -> bool:
         return not next(self.state.model.parameters()).is_cuda
 
-    def begin(
-        self, step: int, score: Score | None, ranked: bool, scoreboard: Scoreboard, guard: Guard
-    ) -> None:
-        """Wait for the save in flight, then copy the state. The rest happens in the background."""
-        self.finish(step)
-        self.host.reached("snapshot", step)
-        began, state, policy = time.perf_counter(), self.state, self.policy
-        contents = Contents(
+    def contents(self, step: int, score: Score | None, ranked: bool) -> Contents:
+        """All of the run at the end of `step` that is not a tensor."""
+        state, policy = self.state, self.policy
+        return Contents(
             step=step,
             attempt=self.writer.attempt,
             generation=self.writer.generation,
@@ -59,16 +57,22 @@ class Checkpointer:
                 keep_best=policy.keep_best,
                 keep_last=policy.keep_last,
                 keep_every=policy.keep_every,
-                sound_step=guard.sound_step(step),
+                sound_step=self.guard.sound_step(step),
             ),
             optimizer=state.scalars(),
-            run_state={"standing": scoreboard.standing.model_dump(), "guard": guard.history.model_dump()},
+            run_state=self.run_state.dump(),
             ties=ties(state.model),
             base=state.base,
         )
+
+    def begin(self, step: int, score: Score | None, ranked: bool) -> None:
+        """Wait for the save in flight, then copy the state. The rest happens in the background."""
+        self.finish(step)
+        self.host.reached("snapshot", step)
+        began, contents = time.perf_counter(), self.contents(step, score, ranked)
         # The probe runs beside the write, unless both would only compete for the same CPU.
         probe = self.prober.take() if self._on_cpu and not self.saver.uploads else None
-        self.saver.start(contents, state.pieces(), lambda: probe or self.prober.take())
+        self.saver.start(contents, self.state.pieces(), lambda: probe or self.prober.take())
         self._blocked = time.perf_counter() - began
         self.cadence.save_began(time.time())
 
