@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from elastic.config.load import ConfigSource, load_config
+from elastic.config.load import ConfigSource
+from elastic.operations.locate import config_of
 from elastic.reports.follow import Follower
 from elastic.reports.status import RunStatus
 from elastic.reports.terminal import Terminal
@@ -12,7 +13,7 @@ from elastic.runs.run import Run
 
 
 def train(
-    config: ConfigSource,
+    config: ConfigSource | Run,
     overrides: Sequence[str] = (),
     *,
     quiet: bool = False,
@@ -20,11 +21,11 @@ def train(
 ) -> RunStatus:
     """Start the run, or resume it, or find it finished.
 
-    `config` is a path or a mapping, and each override is `dotted.key=value`. The status that comes back is
-    `finished` or `stopped`; anything else raises an ElasticError. With `quiet`, only warnings are printed.
-    `callbacks` are instances of `ray.train.UserCallback`, and run in this process.
+    `config` is a path, a mapping or a stored run, and each override is `dotted.key=value`. The status that
+    comes back is `finished` or `stopped`; anything else raises an ElasticError. With `quiet`, only warnings
+    are printed. `callbacks` are instances of `ray.train.UserCallback`, and run in this process.
     """
-    loaded = load_config(config, overrides)
+    loaded = config_of(config, overrides)
     with closing(Terminal(quiet)) as terminal:
         # The terminal and the trackers follow what the run writes to storage.
         follower, trackers = Follower(terminal), Trackers(loaded, terminal.warn)

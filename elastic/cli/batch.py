@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic.cli.arguments import AsJson, RunLocation
-from elastic.cli.output import print_json, warn
+from elastic.cli.arguments import AsJson, RunLocation, open_run
+from elastic.cli.output import print_json
 from elastic.reports.text import printable
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Print the samples of any step, decoded, with their source files and rows."""
-    from elastic.runs.run import Run
-
-    run = Run.open(location, warn)
+    run = open_run(location)
     with redirect_stdout(sys.stderr):
         from elastic.operations.batches import read_batch
 

@@ -4,7 +4,7 @@ import sys
 from contextlib import closing, redirect_stdout
 from typing import TYPE_CHECKING
 
-from elastic.cli.arguments import AsJson, ConfigPath, Overrides
+from elastic.cli.arguments import AsJson, ConfigOrRun, Overrides
 from elastic.cli.batch import sample_lines
 from elastic.cli.output import print_json
 from elastic.reports import units
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 _SAMPLE_CHARACTERS = 1200
 
 
-def check(config: ConfigPath, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(config: ConfigOrRun, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """With no cluster, check the config, model and data, try a small step, and show what the run needs.
 
     The tokens are cached, so `train` does not make them again. Exits 2 on bad input.
     """
-    from elastic.config.load import load_config
+    from elastic.operations.locate import config_of
     from elastic.reports.terminal import Terminal
 
-    loaded = load_config(config, overrides or ())
+    loaded = config_of(config, overrides or ())
     # A user's own task may print, and standard output is for the result.
     with redirect_stdout(sys.stderr), closing(Terminal()) as terminal:
         from elastic.operations.check.preflight import preflight

@@ -44,8 +44,10 @@ def checkpoints(
     """List the kept checkpoints, and why each is kept."""
     from elastic.checkpoint.catalog import Catalog
     from elastic.checkpoint.verify import verify_records
+    from elastic.operations.locate import run_location
     from elastic.runs.run import Run
 
+    location = run_location(location)
     if repair or delete:
         _change(location, repair, delete or [])
     run = Run.open(location, _tell)

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from elastic.cli.arguments import AsJson, RunLocation, WhichCheckpoint
-from elastic.cli.output import print_json, warn
+from elastic.cli.arguments import AsJson, RunLocation, WhichCheckpoint, open_run
+from elastic.cli.output import print_json
 from elastic.reports import units
 
 
@@ -27,9 +27,7 @@ def export(
     ] = "fp32",
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
-    from elastic.runs.run import Run
-
-    run = Run.open(location, warn)
+    run = open_run(location)
     # Saving a model imports DeepSpeed, which would warn that it finds no GPU.
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -45,9 +43,7 @@ def export(
 
 def evaluate(location: RunLocation, checkpoint: WhichCheckpoint = "best", as_json: AsJson = False) -> None:
     """Measure a checkpoint's eval loss again."""
-    from elastic.runs.run import Run
-
-    run = Run.open(location, warn)
+    run = open_run(location)
     # Libraries and users' tasks print.
     with contextlib.redirect_stdout(sys.stderr):
         from elastic.operations.rescore import rescore

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from elastic.cli.arguments import RunLocation
-from elastic.cli.output import warn
+from elastic.cli.arguments import RunLocation, open_run
 from elastic.errors import InputError
 
 
@@ -18,9 +17,8 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about the run."""
     from elastic.reports.page import render_report
-    from elastic.runs.run import Run
 
-    page = render_report(Run.open(location, warn))
+    page = render_report(open_run(location))
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
         to.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic.cli.arguments import AsJson, RunLocation
-from elastic.cli.output import print_json, table, warn
+from elastic.cli.arguments import AsJson, RunLocation, open_run
+from elastic.cli.output import print_json, table
 from elastic.reports import units
 from elastic.reports.text import printable
 
@@ -31,9 +31,8 @@ def status(
 ) -> None:
     """Show the run's state, workers, restarts and use of time."""
     from elastic.reports.status import read_status
-    from elastic.runs.run import Run
 
-    run = Run.open(location, warn)
+    run = open_run(location)
     if watch and not as_json and sys.stdout.isatty():
         _watch_in_place(run)
         return

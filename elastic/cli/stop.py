@@ -17,9 +17,10 @@ def stop(
 ) -> None:
     """Save, then stop. Returns once the save is durable."""
     from elastic.operations.amend import stop_run
+    from elastic.operations.locate import run_location
     from elastic.runs.run import Run
 
-    status = stop_run(Run(location, warn), timeout)
+    status = stop_run(Run(run_location(location), warn), timeout)
     if status.state == "finished":
         print(f"{status.name} is finished, at step {status.step}")
     elif not status.total_steps:

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from elastic.cli.arguments import ConfigPath, Overrides
+from elastic.cli.arguments import ConfigOrRun, Overrides
 
 _FORWARDED_DASHBOARD = "http://127.0.0.1:8265"
 
 
 def submit(
-    config: ConfigPath,
+    config: ConfigOrRun,
     overrides: Overrides = None,
     address: Annotated[
         str | None,
@@ -49,13 +49,13 @@ def submit(
     Ctrl-C saves and stops the run. The exit codes are those of `train`.
     """
     from elastic.config.files import read_mapping
-    from elastic.config.load import load_config
+    from elastic.operations.locate import config_of
     from elastic.reports.terminal import Terminal
 
-    path = Path(config).absolute()
+    path = config if "://" in config else Path(config).expanduser().absolute()
     # The DeepSpeed file that it may name is folded in here, and its path too begins at the job's folder.
     with chdir(working_dir if working_dir.is_dir() else "."):
-        loaded = load_config(path, overrides or ())
+        loaded = config_of(path, overrides or ())
     from elastic.cluster.submit.follow import Submission, SubmitOptions
 
     options = SubmitOptions(

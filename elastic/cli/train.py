@@ -5,12 +5,12 @@ import sys
 
 import typer
 
-from elastic.cli.arguments import ConfigPath, Overrides
+from elastic.cli.arguments import ConfigOrRun, Overrides
 
 STOPPED = 3
 
 
-def train(config: ConfigPath, overrides: Overrides = None) -> None:
+def train(config: ConfigOrRun, overrides: Overrides = None) -> None:
     """Start the run, or resume it, or find it finished.
 
     Exits 0 when finished, 1 on failure, 2 on bad input or a run held by another driver, and 3 when stopped.

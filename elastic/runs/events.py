@@ -21,6 +21,7 @@ Reason = Literal[
     "rollback",
 ]
 """Why an attempt began."""
+Origin = Literal["fork", "import"]
 
 
 class _Event(BaseModel):
@@ -28,7 +29,7 @@ class _Event(BaseModel):
 
     time: UnixTime = Field(default_factory=time.time)
 
-    @field_validator("detail", "cause", mode="before", check_fields=False)
+    @field_validator("detail", "cause", "source", mode="before", check_fields=False)
     @classmethod
     def _storable(cls, text: object) -> object:
         return escape_stray_bytes(text) if isinstance(text, str) else text
@@ -107,6 +108,15 @@ class Discarded(_Event):
     checkpoints: list[str]
 
 
+class Adopted(_Event):
+    """The run begins after `step`, from a checkpoint that was trained elsewhere."""
+
+    kind: Literal["adopted"] = "adopted"
+    how: Origin
+    source: str
+    step: Count
+
+
 class RunEnded(_Event):
     kind: Literal["run_ended"] = "run_ended"
     state: Literal["finished", "stopped", "failed"]
@@ -115,6 +125,15 @@ class RunEnded(_Event):
 
 
 Event = Annotated[
-    AttemptBegan | Restored | AttemptEnded | SetAside | Extended | Rewound | Held | Discarded | RunEnded,
+    AttemptBegan
+    | Restored
+    | AttemptEnded
+    | SetAside
+    | Extended
+    | Rewound
+    | Held
+    | Discarded
+    | Adopted
+    | RunEnded,
     Field(discriminator="kind"),
 ]

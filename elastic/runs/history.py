@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from pydantic import BaseModel
 
 from elastic.runs.events import (
+    Adopted,
     AttemptBegan,
     AttemptEnded,
     Discarded,
@@ -139,6 +140,16 @@ class History:
         return self.summary.ended_generation
 
     @property
+    def origin(self) -> Adopted | None:
+        """Where its first checkpoint came from, if the run did not begin at step 0."""
+        return self.last(Adopted)
+
+    @property
+    def first_step(self) -> int:
+        """The first that the run made itself."""
+        return self.origin.step + 1 if self.origin else 1
+
+    @property
     def last_attempt(self) -> int:
         return began.attempt if (began := self.last(AttemptBegan)) else 0
 
@@ -201,7 +212,7 @@ class History:
         """A step of which the run is known to have had a checkpoint, and which it has not gone back past."""
         step = 0
         for event in self.summary.standing:
-            if isinstance(event, Restored | Rewound):
+            if isinstance(event, Restored | Rewound | Adopted):
                 step = event.step
             elif isinstance(event, RunEnded):
                 step = max(step, event.step)

@@ -47,7 +47,7 @@ def iter_metrics(run: Run, after: int = 0) -> Iterator[Row]:
 
 
 def note_missing_rows(run: Run, first: int, last: int) -> None:
-    if first <= last:
+    if first <= last and (first := max(first, run.history().first_step)) <= last:
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         run.note_damage(f"{run.folder / 'metrics'} has no row for {steps}", is_a_loss=True)
 

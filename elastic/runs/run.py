@@ -14,6 +14,7 @@ from pydantic import Field
 from elastic.errors import ConfigError, DamagedRunError, LeaseLostError, RunNotFoundError, StorageError
 from elastic.runs.events import AttemptBegan, Event, Reason, Restored, Rewound
 from elastic.runs.formats import Count, Stored, UnixTime, damaged, parse
+from elastic.runs.half_made import half_made
 from elastic.runs.history import History
 from elastic.runs.holders import newest_generation
 from elastic.runs.journal import Journal, entry_name, lost_tail
@@ -61,6 +62,7 @@ class Run:
         run = cls(location, warn)
         run.require_record()
         run.check_journal()
+        run.check_made()
         return run
 
     @property
@@ -90,9 +92,14 @@ class Run:
     def require_record(self) -> RunRecord:
         if record := self.record():
             return record
-        raise RunNotFoundError(
+        raise half_made(self.folder) or RunNotFoundError(
             f"there is no run at {self.location}; a run lives at <storage>/<name>, as its config gives them"
         )
+
+    def check_made(self) -> None:
+        """Raises RunNotFoundError while a fork or an import has yet to give the run its first checkpoint."""
+        if (error := half_made(self.folder)) and not self.history().origin:
+            raise error
 
     def create(self, record: RunRecord) -> None:
         """The record is written once, by the holder of the lease."""

@@ -74,6 +74,7 @@ def driving(job: Job, warn: Callable[[str], None] = _log.warning) -> Iterator[Dr
     """
     run = Run(job.config.run_location, warn)
     with Lease.acquire(run) as lease:
+        run.check_made()
         _check_length(run)
         job.register(run)
         run.mend()
