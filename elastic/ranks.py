@@ -74,6 +74,14 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def gather_on_leader(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size * self.leads
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
     def by_leader(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or raises its error."""
         box: list[Any] = [None]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from elastic.checkpoint.commits import Commits
@@ -37,6 +36,10 @@ class Checkpoint:
     @property
     def eval_loss(self) -> float | None:
         return self.manifest.eval_loss
+
+    @property
+    def eval_metrics(self) -> dict[str, float | None]:
+        return self.manifest.eval_metrics
 
     @property
     def digest(self) -> str:
@@ -238,11 +241,12 @@ class Catalog:
         """What retention knew of it: from the spare copy of its manifest, or else from its row of metrics."""
         if manifest := self.commits.manifest(name):
             return manifest
-        step, score = step_of(name), None
-        with suppress(StopIteration):
-            row = next(iter_metrics(self.run, after=step - 1))
-            score = row.get("eval_loss") if row["step"] == step else None
-        return Commit(name, step, score, ranked=score is not None)
+        step = step_of(name)
+        row = next(iter_metrics(self.run, after=step - 1), {})
+        if row.get("step") != step:
+            return Commit(name, step, None)
+        loss = row.get("eval_loss")
+        return Commit(name, step, loss, row.get("rank_key", loss) is not None, row.get("rank_key"))
 
 
 def judged(lineage: Sequence[Checkpoint], history: History) -> list[Checkpoint]:

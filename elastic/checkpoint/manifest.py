@@ -59,6 +59,9 @@ class Contents(BaseModel):
     parent: str | None
     eval_loss: float | None = None
     eval_losses: dict[str, float | None] = {}
+    eval_metrics: dict[str, float | None] = {}
+    rank_key: float | None = None
+    """The value of `eval.metric`, negated if higher is better. None when the eval loss ranks."""
     ranked: bool = False
     """Whether the score competes for best: it is finite, and `min_improvement` did not turn it down."""
     retention: Retention

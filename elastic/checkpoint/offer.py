@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from elastic.checkpoint.manifest import Contents
 from elastic.errors import CheckpointError
 
 MANIFEST_GONE = "it was committed, and its manifest is now missing"
@@ -18,6 +19,12 @@ class Commit:
     """Finite, or None."""
     ranked: bool = False
     """Whether the score competes for best."""
+    rank_key: float | None = None
+    eval_metrics: Mapping[str, float | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, saved: Contents) -> "Commit":
+        return cls(name, saved.step, saved.eval_loss, saved.ranked, saved.rank_key, saved.eval_metrics)
 
 
 @dataclass(frozen=True)

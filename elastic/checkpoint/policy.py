@@ -12,12 +12,21 @@ class Candidate(Protocol):
     @property
     def eval_loss(self) -> float | None: ...
     @property
+    def rank_key(self) -> float | None: ...
+    @property
     def ranked(self) -> bool: ...
 
 
+def ranked_score(candidate: Candidate) -> float | None:
+    """What it competes for best with, where lower is better. None if it does not compete."""
+    if not candidate.ranked:
+        return None
+    return candidate.eval_loss if candidate.rank_key is None else candidate.rank_key
+
+
 def ranking(candidates: Sequence[Candidate]) -> list[int]:
-    """The steps of those that compete for best: lowest loss first, the earlier on a tie."""
-    scores = [(one.eval_loss, one.step) for one in candidates if one.ranked and one.eval_loss is not None]
+    """The steps of those that compete for best: the best first, the earlier on a tie."""
+    scores = [(score, one.step) for one in candidates if (score := ranked_score(one)) is not None]
     return [step for _, step in sorted(scores)]
 
 

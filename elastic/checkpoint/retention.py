@@ -73,7 +73,7 @@ class Keeper:
             damaged = {name: cause for name, cause in survey.unreadable.items() if step_of(name) > head}
             if self.checkpoints:
                 *older, newest = self.checkpoints
-                commits = [Commit(one.name, one.step, one.eval_loss, one.manifest.ranked) for one in older]
+                commits = [Commit.of(one.name, one.manifest) for one in older]
                 return Offer(newest.name, commits, damaged)
             damaged = {name: self._catalog.explain(name, cause) for name, cause in damaged.items()}
             if not damaged and (step := self._history.durable_step):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -87,6 +88,26 @@ class EvalConfig(Section):
     """Score only this many samples of each eval set, spread evenly over it."""
     patience: PositiveInt | None = None
     """Finish early after this many evaluations in a row with no new best."""
+    metric: str | None = None
+    """Rank checkpoints and count patience by this one of the task's metrics, in place of the eval loss. With
+    several eval sets, `SET/NAME` or `SET/loss` takes one set's."""
+    mode: Literal["min", "max"] | None = None
+    """Whether the lowest or the highest `metric` is best. Give it with `metric`."""
+
+    @model_validator(mode="after")
+    def _has_a_direction(self) -> "EvalConfig":
+        if (self.metric is None) != (self.mode is None):
+            raise ValueError("give eval.metric and eval.mode (min or max) together, or neither")
+        return self
+
+    def rank_key(
+        self, losses: Mapping[str, float | None], metrics: Mapping[str, float | None]
+    ) -> float | None:
+        """The value of `metric`, signed so that lower is better. `losses` are those of the sets."""
+        if self.metric is None:
+            return None
+        value = ({f"{name}/loss": loss for name, loss in losses.items()} | dict(metrics)).get(self.metric)
+        return math.nan if value is None else -value if self.mode == "max" else value
 
 
 class CheckpointConfig(Section):
@@ -96,13 +117,13 @@ class CheckpointConfig(Section):
     """Steps, a duration such as `10m`, `epoch`, or `auto`: an interval from the measured cost of a save and
     the rate of failures."""
     keep_best: NonNegativeInt = 1
-    """Keep this many with the lowest eval loss."""
+    """Keep this many with the lowest eval loss, or the best `eval.metric`."""
     keep_last: PositiveInt = 2
     """Keep this many of the newest. With 1, a damaged checkpoint may have no fallback."""
     keep_every: PositiveInt | None = None
     """Save and keep every step that is a multiple of this."""
     min_improvement: float = Field(default=0.0, ge=0, lt=1)
-    """A new best must be lower than the last accepted one by this ratio: 0.01 is 1%."""
+    """A new best must beat the last accepted one by this ratio: 0.01 is 1%."""
     verify_restore: bool = True
     """Stop when a restored model does not give the loss recorded at the save. Turn it off to accept a change
     of model code or library on purpose."""

@@ -37,6 +37,7 @@ def rescore(run: Run, checkpoint: str | int = "best") -> dict[str, Any]:
         "eval_loss": finite(score.loss),
         "recorded_eval_loss": chosen.eval_loss,
         "eval_losses": finite(score.by_set),
+        "eval_metrics": finite(score.metrics),
     }
 
 

@@ -1,7 +1,7 @@
 """The interface between a recipe and the loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -154,6 +154,24 @@ class Task(ABC):
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """For each term, its fp32 sum over the micro-batch. The loop divides by the whole step's count."""
+
+    def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        """In evaluation: what `losses` gives, and what `metrics` needs of this micro-batch, or None."""
+        return self.losses(model, batch), None
+
+    def metrics(self, outputs: Sequence[Any]) -> Mapping[str, float]:
+        """Named figures from the outputs of `eval_step`, one for each micro-batch, in order and on the CPU.
+
+        By default an output holds a tensor of values for each name, and a metric is the mean of them all.
+        """
+        return {
+            name: torch.cat([one[name].double().flatten() for one in outputs]).mean().item()
+            for name in outputs[0]
+        }
+
+    def metric_names(self) -> Collection[str] | None:
+        """What `metrics` will give, so that a wrong `eval.metric` is refused early. None if not known."""
+        return () if type(self).eval_step is Task.eval_step else None
 
     @piecewise
     def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:

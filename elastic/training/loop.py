@@ -62,8 +62,8 @@ class Loop:
                 self.checkpointer.finish(step)
                 return Outcome("paused", step)
         self.checkpointer.finish(step)
-        early = f"no better eval loss in {self.patience} evaluations" if step < self.timeline.total else ""
-        return Outcome("finished", step, early)
+        early = f"no better {self.scoreboard.metric} in {self.patience} evaluations"
+        return Outcome("finished", step, early if step < self.timeline.total else "")
 
     def _is_last(self, step: int) -> bool:
         spent = self.patience is not None and self.scoreboard.standing.evals_since_best >= self.patience
@@ -117,9 +117,8 @@ class Loop:
         began, alive = time.perf_counter(), partial(self.host.reached, "evaluate", step)
         alive()
         score = self.evaluate(alive)
-        by_set = {"eval_losses": score.by_set} if len(score.by_set) > 1 else {}
-        self._record(step, eval_loss=score.loss, eval_seconds=time.perf_counter() - began, **by_set)
-        return score, self.scoreboard.judge(score.loss)
+        self._record(step, **score.as_row(), eval_seconds=time.perf_counter() - began)
+        return score, self.scoreboard.judge(score.for_ranking)
 
     def _save(self, step: int, score: Score | None, verdict: Verdict) -> None:
         began = time.perf_counter()

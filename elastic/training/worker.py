@@ -58,7 +58,9 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     timeline = Timeline(config, job.steps, history)
     cadence = Cadence(config, feed.plan.ends_epoch, history, time.time())
     run_state = RunState(start.run_state)
-    scoreboard = Scoreboard(config.checkpoint, run_state.part("standing", Standing), start.scores)
+    scoreboard = Scoreboard(
+        config.checkpoint, run_state.part("standing", Standing), start.scores, config.eval.metric
+    )
     guard = Guard(config.guard, run_state.part("guard", GuardHistory))
 
     warnings = [*(job.data.stand_ins if start.step else job.data.remarks()), *start.warnings]

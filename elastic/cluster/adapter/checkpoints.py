@@ -11,6 +11,7 @@ import ray.train
 from ray.train._internal.session import _TrainingResult
 from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
 
+from elastic.checkpoint.offer import Commit
 from elastic.checkpoint.retention import Keeper
 from elastic.cluster.worker.checkpoints import SCORE, OfferedCheckpoint, checkpoint_at, metrics_of, name_of
 from elastic.config.training import CheckpointConfig
@@ -67,7 +68,7 @@ class RetainingCheckpointManager(CheckpointManager):
             return
         self._checkpoint_results = [
             _TrainingResult(
-                checkpoint_at(self._storage_context, one.name), metrics_of(one.step, one.eval_loss)
+                checkpoint_at(self._storage_context, one.name), metrics_of(Commit.of(one.name, one.manifest))
             )
             for one in self._keeper.checkpoints
             if one.kept_for

@@ -29,9 +29,12 @@ def name_of(checkpoint: ray.train.Checkpoint) -> str:
     return posixpath.basename(checkpoint.path)
 
 
-def metrics_of(step: int, eval_loss: float | None) -> dict[str, float]:
+def metrics_of(commit: Commit) -> dict[str, float]:
     """A checkpoint with no score leaves it out: Ray would store None, and then fail on it."""
-    return {"step": step} | ({} if eval_loss is None else {SCORE: float(eval_loss)})
+    scores = {f"eval_{name}": value for name, value in commit.eval_metrics.items()} | {
+        SCORE: commit.eval_loss
+    }
+    return {"step": commit.step} | {name: float(value) for name, value in scores.items() if value is not None}
 
 
 def get_offer() -> Offer:
@@ -41,7 +44,7 @@ def get_offer() -> Offer:
 
 def report(commit: Commit) -> None:
     ray.train.report(
-        metrics_of(commit.step, commit.eval_loss),
+        metrics_of(commit),
         checkpoint=checkpoint_at(ray.train.get_context().get_storage(), commit.name),
         checkpoint_dir_name=commit.name,
         checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,

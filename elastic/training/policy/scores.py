@@ -1,4 +1,4 @@
-"""What an eval loss means for the run: a new best, a save, or the end of its patience."""
+"""What an evaluation's score means for the run: a new best, a save, or the end of its patience."""
 
 import math
 from bisect import insort
@@ -24,9 +24,12 @@ class Verdict(NamedTuple):
 
 
 class Scoreboard:
-    def __init__(self, config: CheckpointConfig, standing: Standing, kept: Iterable[float]) -> None:
-        """`kept` are the scores of the ranked checkpoints that exist."""
+    def __init__(
+        self, config: CheckpointConfig, standing: Standing, kept: Iterable[float], metric: str | None = None
+    ) -> None:
+        """`kept` are the scores of the ranked checkpoints that exist. A lower score is always better."""
         self._config, self.standing, self._kept = config, standing, sorted(kept)
+        self.metric = metric or "eval loss"
 
     def judge(self, loss: float) -> Verdict:
         best, standing = self.standing.best, self.standing

@@ -52,6 +52,8 @@ class Checkpointer:
             parent=self.parent,
             eval_loss=finite(score.loss) if score else None,
             eval_losses=finite(score.by_set) if score else {},
+            eval_metrics=finite(score.metrics) if score else {},
+            rank_key=finite(score.rank_key) if score else None,
             ranked=ranked,
             retention=Retention(
                 keep_best=policy.keep_best,
@@ -92,5 +94,4 @@ class Checkpointer:
         self.parent = saved.name
         # On a CPU, the background work takes its time from training.
         self.cadence.save_cost(self._blocked + saved.cpu_seconds * self._on_cpu, saved.seconds)
-        contents = saved.contents
-        self.host.report(Commit(saved.name, contents.step, contents.eval_loss, contents.ranked))
+        self.host.report(Commit.of(saved.name, saved.contents))

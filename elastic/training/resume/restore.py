@@ -8,6 +8,7 @@ from elastic.checkpoint.catalog import Catalog, Checkpoint
 from elastic.checkpoint.manifest import Manifest
 from elastic.checkpoint.node_copy import NodeCopy
 from elastic.checkpoint.offer import MANIFEST_GONE, Commit, Offer, no_sound_checkpoint
+from elastic.checkpoint.policy import ranked_score
 from elastic.config.schema import RunConfig
 from elastic.errors import DamagedCheckpointError, ElasticError, RestoreMismatchError, TrainingFailedError
 from elastic.ranks import Ranks
@@ -103,7 +104,7 @@ class Restorer:
     def _adopt(self, checkpoint: Checkpoint, older: list[Commit], damaged: dict[str, str]) -> Start:
         self.state.adopt()
         kept: list[Commit | Manifest] = [*older, checkpoint.manifest]
-        scores = [one.eval_loss for one in kept if one.ranked and one.eval_loss is not None]
+        scores = [score for one in kept if (score := ranked_score(one)) is not None]
         warnings = [
             f"checkpoint {name} is damaged ({cause}); set aside, going on from step {checkpoint.step}"
             for name, cause in damaged.items()

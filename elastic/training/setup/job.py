@@ -32,6 +32,7 @@ from elastic.training.setup.assets import (
     position_limit,
     stored_assets,
 )
+from elastic.training.step.evaluation import check_metric
 from elastic.training.step.feed import EvalSet, Feed
 
 __all__ = ["MODEL", "Job", "Writer", "prepare"]
@@ -159,6 +160,7 @@ def prepare(config: RunConfig, progress: Progress | None = None, workers: Worker
 
 def _plan(data: PreparedData, task: Task) -> Plan:
     """It also has the task build and store its tables, so that no worker need."""
+    check_metric(task, [one.name for one in data.eval])
     plan = Feed(data, task).plan
     for one in data.eval:
         if not len(EvalSet(one, task)):
