@@ -36,10 +36,12 @@ if TYPE_CHECKING:
     from elastic.operations.rescore import rescore as rescore
     from elastic.reports.status import RunStatus as RunStatus
     from elastic.reports.status import read_status as read_status
+    from elastic.reports.tracking.callbacks import DriverCallback as DriverCallback
     from elastic.runs.metrics import read_metrics as read_metrics
     from elastic.runs.run import Run as Run
     from elastic.tasks.base import Task as Task
     from elastic.tasks.padding import pad_batch as pad_batch
+    from elastic.training.callbacks import Callback as Callback
     from elastic.training.faults import Fault as Fault
     from elastic.training.local import WorkerLostError as WorkerLostError
     from elastic.training.local import train_locally as train_locally
@@ -68,10 +70,12 @@ _HOMES = {
     "elastic.operations.export": ["export"],
     "elastic.operations.rescore": ["rescore"],
     "elastic.reports.status": ["RunStatus", "read_status"],
+    "elastic.reports.tracking.callbacks": ["DriverCallback"],
     "elastic.runs.metrics": ["read_metrics"],
     "elastic.runs.run": ["Run"],
     "elastic.tasks.base": ["Task"],
     "elastic.tasks.padding": ["pad_batch"],
+    "elastic.training.callbacks": ["Callback"],
     "elastic.training.faults": ["Fault"],
     "elastic.training.local": ["WorkerLostError", "train_locally"],
 }

@@ -10,6 +10,7 @@ from typing import Any
 from elastic.ranks import Ranks
 from elastic.runs.events import Rewound
 from elastic.runs.recorder import Recorder
+from elastic.training.callbacks import CallbackRunner
 from elastic.training.host import Host, Outcome
 from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Divergence, Guard
@@ -40,6 +41,7 @@ class Loop:
     guard: Guard
     record_rollback: Callable[[Divergence], Rewound]
     checkpointer: Checkpointer
+    callbacks: CallbackRunner
     recorder: Recorder | None
     """Only rank 0 has one."""
 
@@ -52,8 +54,9 @@ class Loop:
             pause, writing, time_to_save = result.flags
             if divergence := self._watch(step, result):
                 return self._roll_back(step, divergence)
+            self.callbacks.after_step()
             score, verdict = self._evaluate(step)
-            due = self.cadence.saves(step) or (time_to_save and not writing)
+            due = self.cadence.saves(step) or self.callbacks.wants_save or (time_to_save and not writing)
             if due or verdict.enters_best or pause or self._is_last(step):
                 self._save(step, score, verdict)
             elif not writing:
@@ -62,12 +65,17 @@ class Loop:
                 self.checkpointer.finish(step)
                 return Outcome("paused", step)
         self.checkpointer.finish(step)
-        early = f"no better {self.scoreboard.metric} in {self.patience} evaluations"
-        return Outcome("finished", step, early if step < self.timeline.total else "")
+        return Outcome("finished", step, self._why_end_early(step) if step < self.timeline.total else "")
 
     def _is_last(self, step: int) -> bool:
-        spent = self.patience is not None and self.scoreboard.standing.evals_since_best >= self.patience
-        return step >= self.timeline.total or (spent and not self.timeline.is_extended_at(step))
+        return step >= self.timeline.total or bool(self._why_end_early(step))
+
+    def _why_end_early(self, step: int) -> str:
+        if self.timeline.is_extended_at(step):
+            return ""
+        if self.patience is not None and self.scoreboard.standing.evals_since_best >= self.patience:
+            return f"no better {self.scoreboard.metric} in {self.patience} evaluations"
+        return self.callbacks.stop_at(step)
 
     def _flags(self) -> tuple[bool, bool, bool]:
         """They ride on the step's all-reduce, so all ranks act at the same step. The clock is rank 0's."""
@@ -76,6 +84,7 @@ class Loop:
 
     def _train(self, step: int) -> StepResult:
         self.host.reached("step", step)
+        self.callbacks.begin_step(step)
         if self.timeline.is_extended_at(step - 1):
             self.scoreboard.standing.evals_since_best = 0
         began, lr, scale = time.perf_counter(), self.timeline.rate(step), self.stepper.loss_scale
@@ -112,12 +121,14 @@ class Loop:
         return self.guard.observe(step, result.loss, result.updated, result.source)
 
     def _evaluate(self, step: int) -> tuple[Score | None, Verdict]:
-        if not (self.cadence.evaluates(step) or self.timeline.is_an_end(step)):
+        planned = self.cadence.evaluates(step) or self.timeline.is_an_end(step)
+        if not (planned or self.callbacks.wants_evaluation):
             return None, Verdict(ranked=False, enters_best=False)
         began, alive = time.perf_counter(), partial(self.host.reached, "evaluate", step)
         alive()
         score = self.evaluate(alive)
         self._record(step, **score.as_row(), eval_seconds=time.perf_counter() - began)
+        self.callbacks.after_evaluation()
         return score, self.scoreboard.judge(score.for_ranking)
 
     def _save(self, step: int, score: Score | None, verdict: Verdict) -> None:
@@ -134,8 +145,7 @@ class Loop:
         return Outcome("rolled_back", rewound.step, rewound.cause)
 
     def _record(self, step: int, **fields: Any) -> None:
-        if self.recorder:
-            self.recorder.step({"step": step, **fields})
+        self.callbacks.record({"step": step, **fields})
 
     def _warn(self, warning: str) -> None:
         if self.recorder:

@@ -16,6 +16,7 @@ from elastic.runs.recorder import Recorder
 from elastic.runs.run import Run
 from elastic.runs.writer import Writer
 from elastic.tasks.base import Task
+from elastic.training.callbacks import CallbackRunner, Context
 from elastic.training.host import Host, Outcome
 from elastic.training.loop import Loop
 from elastic.training.policy.cadence import Cadence
@@ -66,9 +67,25 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     warnings = [*(job.data.stand_ins if start.step else job.data.remarks()), *start.warnings]
     warnings += [] if start.step else doubts(config, timeline.total, job.steps_per_epoch)
     with _recording(ranks, run, writer, start.step, timeline.total, warnings) as recorder:
+        callbacks = CallbackRunner(job.callbacks, run_state, ranks, recorder)
+        callbacks.start(
+            Context(
+                start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size, task, state.model
+            )
+        )
         saver = AsyncSaver(catalog, writer, job.files(), recorder, host.reached)
         checkpointer = Checkpointer(
-            saver, state, run_state, guard, prober, cadence, config.checkpoint, host, writer, start.name
+            saver,
+            state,
+            run_state,
+            guard,
+            prober,
+            cadence,
+            config.checkpoint,
+            host,
+            writer,
+            start.name,
+            callbacks.after_save,
         )
         with closing(Prefetcher(task, feed, ranks, device)) as inputs:
             outcome = Loop(
@@ -85,8 +102,10 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 guard=guard,
                 record_rollback=partial(record_rollback, catalog, writer, config.guard),
                 checkpointer=checkpointer,
+                callbacks=callbacks,
                 recorder=recorder,
             ).run(start.step)
+        callbacks.end(outcome)
     if outcome.kind == "finished":
         NodeCopy(run).discard()
     return outcome

@@ -18,7 +18,10 @@ def load_callbacks(given: Sequence[object]) -> list[Any]:
     """Those given, and those that Ray's variable `RAY_TRAIN_CALLBACKS` names."""
     for callback in given:
         if not isinstance(callback, RayTrainCallback):
-            raise ConfigError(f"callbacks: {callback!r} is not an instance of ray.train.UserCallback")
+            raise ConfigError(
+                f"callbacks: {callback!r} is not an instance of ray.train.UserCallback, elastic.Callback or "
+                "elastic.DriverCallback"
+            )
     try:
         return [*given, *_initialize_env_callbacks()]
     except ValueError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from elastic.cluster.driver.connection import (
@@ -23,6 +24,7 @@ from elastic.reports.status import RunStatus, read_status, stopped_while_prepari
 from elastic.runs.preparation import Preparation, PreparationStoppedError
 from elastic.runs.run import Run
 from elastic.runs.storage import Folder
+from elastic.training.callbacks import Callback
 from elastic.training.driver import driving, is_finished, needs_no_driver
 from elastic.training.setup.job import MODEL, Job
 
@@ -34,18 +36,22 @@ def drive(
     on_start: Callable[[Run], None] | None = None,
     on_warning: Callable[[str], None] = lambda text: None,
     callbacks: Sequence[object] = (),
+    stop_cause: Callable[[], str | None] = lambda: None,
 ) -> RunStatus:
     """Train until the run is finished or stopped; raise an ElasticError if it cannot be.
 
     `on_prepare` hears how far tokenising has come. `on_start` is called once the run exists and is ours.
-    `callbacks` are Ray Train's.
+    `callbacks` are the workers' or Ray Train's. The run saves and stops once `stop_cause` gives a cause.
     """
+    of_workers = tuple(one for one in callbacks if isinstance(one, Callback))
+    of_ray = [one for one in callbacks if not isinstance(one, Callback)]
     check_placement(config)
     with own_job_folder(), contextlib.ExitStack() as held:
         with _marking_storage_failures():
             preparation = held.enter_context(Preparation(Folder(config.run_location)))
             try:
                 job = prepare_job(config, preparation.check, on_prepare, on_warning)
+                job = replace(job, callbacks=of_workers)
             except PreparationStoppedError:
                 return stopped_while_preparing(Run(config.run_location))
             shipment = pack(config.task.type)
@@ -53,7 +59,7 @@ def drive(
             if needs_no_driver(run):
                 return read_status(run)
             driver = held.enter_context(driving(job, on_warning))
-            run, stop = driver.run, held.enter_context(StopRequests(driver.run))
+            run, stop = driver.run, held.enter_context(StopRequests(driver.run, stop_cause))
             preparation.close()  # Only now, so that `elastic stop` always finds one or the other.
             if is_finished(run):  # The driver that we waited for may have finished it.
                 return read_status(run)
@@ -65,9 +71,10 @@ def drive(
             from elastic.cluster.driver.assembly import supervise
 
             def mend_data() -> Job:
-                return prepare_job(job.config, partial(_heed, stop), on_prepare, on_warning)
+                mended = prepare_job(job.config, partial(_heed, stop), on_prepare, on_warning)
+                return replace(mended, callbacks=job.callbacks)
 
-            supervise(driver, shipment, stop, log, ray, callbacks, mend_data)
+            supervise(driver, shipment, stop, log, ray, of_ray, mend_data)
     return read_status(run)
 
 

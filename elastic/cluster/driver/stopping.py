@@ -1,8 +1,9 @@
-"""The ways of asking a driver to stop: Ctrl-C, SIGTERM, a closed terminal and `elastic stop`."""
+"""The ways of asking a driver to stop: Ctrl-C, SIGTERM, a closed terminal, `elastic stop` and a callback."""
 
 import contextlib
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from elastic.errors import StorageError
@@ -17,10 +18,10 @@ def ending_signals() -> list[signal.Signals]:
 class StopRequests:
     """While open, a first request means save and stop, and a second Ctrl-C means stop now."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, callers_cause: Callable[[], str | None] = lambda: None) -> None:
         self.cause: str | None = None
         self.at_once = False
-        self._run = run
+        self._run, self._callers_cause = run, callers_cause
         self._closed = threading.Event()
         self._interrupts = 0
         self._handlers: dict[signal.Signals, Any] = {}
@@ -57,6 +58,6 @@ class StopRequests:
         """In a thread, so that slow storage never holds up the watch on the workers."""
         while not self._closed.wait(0.25 if self._run.folder.local_path else 2):
             with contextlib.suppress(StorageError):
-                if self._run.stop_requested():
-                    self.cause = self.cause or "elastic stop"
+                if (cause := self._callers_cause()) or self._run.stop_requested():
+                    self.cause = self.cause or cause or "elastic stop"
                     return

@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import os
-import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
+
+from ray import cloudpickle
 
 from elastic.cluster.adapter.dashboard import Dashboard
 from elastic.cluster.adapter.train import Placement, TrainRun
@@ -111,7 +112,7 @@ class Supervisor:
         self.fleet.hold(nodes)
         group = Group(size, job.config.cluster)
         group.start(
-            Assignment(pickle.dumps(job), self.shipment, writer, os.environ.get(GATES_VARIABLE)),
+            Assignment(cloudpickle.dumps(job), self.shipment, writer, os.environ.get(GATES_VARIABLE)),
             self.train_run,
             Placement(nodes, self.fleet.barrier_node(nodes), self.fleet.worker),
         )

@@ -1,11 +1,13 @@
 """One attempt on this machine under plain `torch.distributed`, with no Ray."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from elastic.config.load import ConfigSource, load_config
 from elastic.errors import ConfigError
 from elastic.models.repository import fetch_base
+from elastic.training.callbacks import Callback
 from elastic.training.driver import driving
 from elastic.training.faults import Fault
 from elastic.training.host import Outcome
@@ -17,10 +19,15 @@ __all__ = ["LocalHost", "WorkerLostError", "train_locally"]
 
 
 def train_locally(
-    config: ConfigSource, workers: int = 1, faults: Sequence[Fault] = (), host: LocalHost | None = None
+    config: ConfigSource,
+    workers: int = 1,
+    faults: Sequence[Fault] = (),
+    host: LocalHost | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
 ) -> Outcome:
     """Start or resume the run, once. It uses a GPU for each worker if there are that many."""
-    host, job = host or LocalHost(faults), prepare(load_config(config))
+    host, job = host or LocalHost(faults), replace(prepare(load_config(config)), callbacks=tuple(callbacks))
     if not 1 <= workers <= job.config.train.micro_batches:
         raise ConfigError(f"{workers} workers cannot share {job.config.train.micro_batches} micro-batches")
     with driving(job) as driver:

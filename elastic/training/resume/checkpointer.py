@@ -1,6 +1,7 @@
 """The loop's side of a save: what goes into it, when to wait for it, and telling the host."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from elastic.checkpoint.manifest import Contents, Retention
@@ -32,6 +33,7 @@ class Checkpointer:
     writer: Writer
     parent: str | None
     """The checkpoint that the next one follows."""
+    on_commit: Callable[[Commit], None]
     _blocked: float = 0.0
 
     @property
@@ -94,4 +96,6 @@ class Checkpointer:
         self.parent = saved.name
         # On a CPU, the background work takes its time from training.
         self.cadence.save_cost(self._blocked + saved.cpu_seconds * self._on_cpu, saved.seconds)
-        self.host.report(Commit.of(saved.name, saved.contents))
+        commit = Commit.of(saved.name, saved.contents)
+        self.host.report(commit)
+        self.on_commit(commit)

@@ -1,7 +1,7 @@
 """Everything that a worker needs, checked before any cluster starts."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
@@ -23,6 +23,7 @@ from elastic.runs.run import Run, RunRecord
 from elastic.runs.writer import Writer
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
+from elastic.training.callbacks import Callback
 from elastic.training.optim.schedules import Schedule
 from elastic.training.setup.assets import (
     MODEL,
@@ -56,6 +57,8 @@ class Job:
     data: PreparedData
     assets: dict[str, bytes]
     """The tokenizer's files and the model's config."""
+    callbacks: tuple[Callback, ...] = field(default=(), kw_only=True)
+    """They travel to the workers by value, and are never stored."""
 
     @classmethod
     def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> "Job":
