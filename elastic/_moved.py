@@ -17,6 +17,15 @@ MOVED = {
     "elastic.training.processes": "elastic.training.local.processes",
     "elastic.training.job": "elastic.training.setup.job",
     "elastic.training.schedules": "elastic.training.optim.schedules",
+    "elastic.tasks.bert": "elastic.tasks.pretraining.bert",
+    "elastic.tasks.cocondenser": "elastic.tasks.pretraining.cocondenser",
+    "elastic.tasks.condenser": "elastic.tasks.pretraining.condenser",
+    "elastic.tasks.masking": "elastic.tasks.pretraining.masking",
+    "elastic.tasks.sentences": "elastic.tasks.pretraining.sentences",
+    "elastic.tasks.span_corruption": "elastic.tasks.pretraining.span_corruption",
+    "elastic.tasks.t5": "elastic.tasks.pretraining.t5",
+    "elastic.tasks.conversations": "elastic.tasks.finetuning.conversations",
+    "elastic.tasks.sft": "elastic.tasks.finetuning.sft",
     "elastic.cluster.local": "elastic.cluster.embedded.cluster",
 }
 

@@ -10,12 +10,12 @@ from elastic.tasks.base import Task
 
 BUILT_IN = {
     "causal_lm": "elastic.tasks.causal_lm:CausalLM",
-    "sft": "elastic.tasks.sft:Sft",
-    "mlm": "elastic.tasks.mlm:MaskedLM",
-    "bert": "elastic.tasks.bert:Bert",
-    "t5": "elastic.tasks.t5:T5",
-    "condenser": "elastic.tasks.condenser:Condenser",
-    "cocondenser": "elastic.tasks.cocondenser:CoCondenser",
+    "sft": "elastic.tasks.finetuning.sft:Sft",
+    "mlm": "elastic.tasks.pretraining.mlm:MaskedLM",
+    "bert": "elastic.tasks.pretraining.bert:Bert",
+    "t5": "elastic.tasks.pretraining.t5:T5",
+    "condenser": "elastic.tasks.pretraining.condenser:Condenser",
+    "cocondenser": "elastic.tasks.pretraining.cocondenser:CoCondenser",
 }
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from elastic.tasks.bert import Bert, BertOptions
+from elastic.tasks.pretraining.bert import Bert, BertOptions
 
 
 class ScriptedBert(Bert):

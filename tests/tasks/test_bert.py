@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModel, BertModel
 
 from elastic.errors import ConfigError, DataError
-from elastic.tasks.sentences import split_sentences
+from elastic.tasks.pretraining.sentences import split_sentences
 from elastic.training.setup.model import initial_model
 from tests.support.recipes import Prepared, recipe_config, unmasked
 

@@ -5,7 +5,7 @@ from torch.profiler import profile
 
 from elastic.errors import DataError
 from elastic.ranks import Ranks
-from elastic.tasks.sentences import part_edges
+from elastic.tasks.pretraining.sentences import part_edges
 from elastic.training.local import train_locally
 from elastic.training.setup.model import initial_model
 from elastic.training.step.passes import MicroBatchRunner, share_out

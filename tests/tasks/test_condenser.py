@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForMaskedLM, PreTrainedTokenizerFast
 
 from elastic.errors import ConfigError, NewerFormatError
-from elastic.tasks.masking import Masker
+from elastic.tasks.pretraining.masking import Masker
 from elastic.training.setup.model import initial_model
 from tests.support.recipes import Prepared, recipe_config, unmasked
 

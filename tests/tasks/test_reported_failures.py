@@ -14,7 +14,7 @@ from elastic.checkpoint.verify import verify
 from elastic.errors import ConfigError, RestoreMismatchError
 from elastic.operations.amend import extend_run
 from elastic.operations.export import export
-from elastic.tasks.condenser import Condenser
+from elastic.tasks.pretraining.condenser import Condenser
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
 from elastic.training.setup.model import load_model

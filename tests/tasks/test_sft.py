@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from elastic.errors import ConfigError, DataError
 from elastic.operations.export import export
 from elastic.runs.run import Run
-from elastic.tasks.conversations import ConversationEncoder
-from elastic.tasks.sft import PACKABLE, Sft, pack_rows
+from elastic.tasks.finetuning.conversations import ConversationEncoder
+from elastic.tasks.finetuning.sft import PACKABLE, Sft, pack_rows
 from elastic.training.local import train_locally
 from elastic.training.setup.model import initial_model
 from tests.support.chats import assistant, template, user

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM
 
 from elastic.errors import ConfigError
-from elastic.tasks.span_corruption import Noise
+from elastic.tasks.pretraining.span_corruption import Noise
 from elastic.training.setup.model import initial_model
 from elastic.training.step.feed import EvalSet
 from tests.support.recipes import Prepared, recipe_config

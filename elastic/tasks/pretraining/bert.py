@@ -18,8 +18,6 @@ from elastic.errors import ConfigError
 from elastic.models.saving import save_pretrained
 from elastic.models.weights import empty_parameters
 from elastic.tasks.base import Batch, Task, piecewise
-from elastic.tasks.masking import Masker
-from elastic.tasks.mlm import MaskedLM, MlmOptions
 from elastic.tasks.padding import (
     count_labels,
     pad_batch,
@@ -27,8 +25,10 @@ from elastic.tasks.padding import (
     where_scored,
     with_scored_positions,
 )
+from elastic.tasks.pretraining.masking import Masker
+from elastic.tasks.pretraining.mlm import MaskedLM, MlmOptions
+from elastic.tasks.pretraining.sentences import PartsEncoder, Shares, part_edges
 from elastic.tasks.requirements import require_model
-from elastic.tasks.sentences import PartsEncoder, Shares, part_edges
 
 _SPECIAL_TOKENS = 3
 

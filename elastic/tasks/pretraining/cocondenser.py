@@ -17,9 +17,9 @@ from elastic.data.documents import Encoder, Sample, Samples
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
 from elastic.tasks.base import Batch, Gather
-from elastic.tasks.condenser import Condenser
-from elastic.tasks.masking import Masker
-from elastic.tasks.sentences import PartsEncoder, part_edges, random_crop
+from elastic.tasks.pretraining.condenser import Condenser
+from elastic.tasks.pretraining.masking import Masker
+from elastic.tasks.pretraining.sentences import PartsEncoder, part_edges, random_crop
 
 _SIBLING = "sibling_"
 

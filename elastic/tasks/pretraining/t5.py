@@ -20,8 +20,8 @@ from elastic.models.configs import resolve_model_config
 from elastic.models.weights import empty_parameters
 from elastic.tasks.base import Batch, Task, piecewise
 from elastic.tasks.padding import count_labels, pad_batch, summed_cross_entropy
+from elastic.tasks.pretraining.span_corruption import CorruptedBlocks, Noise
 from elastic.tasks.requirements import require_model
-from elastic.tasks.span_corruption import CorruptedBlocks, Noise
 
 
 class T5Options(Section):

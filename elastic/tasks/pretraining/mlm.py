@@ -17,7 +17,6 @@ from elastic.data.packing import Blocks
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
 from elastic.tasks.base import Batch, Task
-from elastic.tasks.masking import Masker
 from elastic.tasks.padding import (
     count_labels,
     pad_batch,
@@ -25,8 +24,9 @@ from elastic.tasks.padding import (
     where_scored,
     with_scored_positions,
 )
+from elastic.tasks.pretraining.masking import Masker
+from elastic.tasks.pretraining.sentences import Shares, random_crop
 from elastic.tasks.requirements import empty_model
-from elastic.tasks.sentences import Shares, random_crop
 
 
 class MlmOptions(Section):

@@ -19,7 +19,6 @@ from elastic.models.condenser import HEAD, PREDICTORS, WEIGHTS_FILE, attach_head
 from elastic.models.pretrained import rearranged, unread
 from elastic.models.weights import empty_parameters, load_whole
 from elastic.tasks.base import Batch, Task, piecewise
-from elastic.tasks.masking import Masker
 from elastic.tasks.padding import (
     count_labels,
     pad_batch,
@@ -27,8 +26,9 @@ from elastic.tasks.padding import (
     where_scored,
     with_scored_positions,
 )
+from elastic.tasks.pretraining.masking import Masker
+from elastic.tasks.pretraining.sentences import Shares, random_crop
 from elastic.tasks.requirements import require_model
-from elastic.tasks.sentences import Shares, random_crop
 
 _MAX_PREDICTIONS = 512
 

@@ -22,7 +22,7 @@ from elastic.errors import ConfigError
 from elastic.models.cross_entropy import IGNORED
 from elastic.tasks.base import Batch
 from elastic.tasks.causal_lm import CausalLM
-from elastic.tasks.conversations import ConversationEncoder
+from elastic.tasks.finetuning.conversations import ConversationEncoder
 from elastic.tasks.padding import pad_batch
 
 PACKABLE = (

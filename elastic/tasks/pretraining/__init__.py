@@ -1,0 +1,1 @@
+"""Recipes that learn from raw text, beside `causal_lm`."""
