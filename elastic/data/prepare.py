@@ -1,6 +1,6 @@
 """From a config's data files to token stores, tokenising only what storage does not hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ from elastic.config.data import DataSet
 from elastic.config.schema import RunConfig
 from elastic.data.documents import Encoder
 from elastic.data.files import DataFile, find_files
-from elastic.data.prepared import PreparedData, PreparedSet, label_of
+from elastic.data.prepared import PreparedData, PreparedSet, held_out_name, label_of
 from elastic.data.readers.fields import Fields
 from elastic.data.shards.records import FORMAT, MOST_NOTES, SetRecord
 from elastic.data.shards.stored_set import StoredSet, tokens_folder
@@ -41,30 +41,30 @@ def prepare_data(
     earlier: PreparedData | None = None,
     is_same_section: bool = True,
     earlier_encoders: Callable[[], Sequence[Encoder]] = tuple,
+    keep_split: Collection[str] = (),
 ) -> PreparedData:
     """Any fault in the data is a DataError from here. With no `vocab_size`, the tokenizer's is the limit.
 
     `earlier` is what the run has trained on so far. Its tokens stand in for those of an encoder that has
     changed; and, if it came from the same `data` section, for files that are gone. Should they be lost,
-    one of `earlier_encoders` may make them again.
+    one of `earlier_encoders` may make them again. The training sets in `keep_split` hold documents out
+    although there are eval sets.
     """
     runner = JobRunner(workers or on_local_cores, progress or (lambda *_: None))
     finder = _Finder(dict(earlier.pins) if earlier else {}, earlier, is_same_section)
     # Every path is looked up first, so that a mistyped eval file does not wait for hours of tokenising.
-    train = [finder.find(one, "train", place) for place, one in enumerate(config.data.train_sets)]
-    held = [finder.find(one, "eval", place) for place, one in enumerate(config.data.eval_sets)]
+    train = [finder.find(one, "train") for one in config.data.train_sets]
+    held = [finder.find(one, "eval") for one in config.data.eval_sets]
     preparer = _Preparer(
         config, tokenizer, vocab_size or len(tokenizer), runner, encoder, earlier_encoders, is_same_section
     )
-    if held:
-        scored = [preparer.prepare(found, split=False)[0] for found in held]
-        trained = [preparer.prepare(found, split=False)[0] for found in train]
-    else:
-        splits = [preparer.prepare(found, split=True) for found in train]
-        trained, scored = [sides[0] for sides in splits], [sides[1] for sides in splits]
+    scored = [preparer.prepare(found, split=False)[0] for found in held]
+    stores = [preparer.prepare(found, split=not held or found.data_set.name in keep_split) for found in train]
+    held_out = [side for sides in stores for side in sides[1:]]
     return PreparedData(
-        train=trained,
-        eval=scored,
+        train=[sides[0] for sides in stores],
+        eval=scored or held_out,
+        unscored=held_out if held else [],
         overlap=_overlap(train, held),
         stand_ins=preparer.stand_ins,
         pins=finder.pins,
@@ -89,9 +89,9 @@ class _Finder:
     earlier: PreparedData | None
     may_be_gone: bool
 
-    def find(self, data_set: DataSet, role: str, place: int) -> _Found:
+    def find(self, data_set: DataSet, role: str) -> _Found:
         label = label_of(role, data_set.name)
-        earlier = self.earlier.stores_of(role, place) if self.earlier else []
+        earlier = self.earlier.stores_of(role, data_set.name) if self.earlier else []
         try:
             files, notes = find_files(data_set.files, label, self.pins, held_out=role == "eval")
         except ElasticError as error:
@@ -251,7 +251,7 @@ def _describe(found: _Found, stored: StoredSet, record: SetRecord, inputs: str) 
             for text, (file, unit, number) in findings.examples.items()
         },
     }
-    held_out = {"name": "eval" if name == "train" else name}
+    held_out = {"name": held_out_name(name)}
     place = {"location": stored.tokens.location, "key": stored.key, "sources": stored.keep_sources(locations)}
     return [
         PreparedSet.model_validate(

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator
 
+from elastic.data.order.position import Position
 from elastic.data.shards.format_1 import open_arrow_store, rewrite_as_shards
 from elastic.data.shards.pages import REMEDY, damaged_file
 from elastic.data.shards.records import SET_RECORD, SetRecord
@@ -22,6 +23,11 @@ _REWRITTEN = "-shards"
 def label_of(role: str, name: str) -> str:
     """How messages name a set."""
     return f"data.{role}" if name == role else f"data.{role} set {name}"
+
+
+def held_out_name(name: str) -> str:
+    """That of the eval set which is split off a training set."""
+    return "eval" if name == "train" else name
 
 
 class PreparedSet(BaseModel):
@@ -117,6 +123,20 @@ class PreparedData(BaseModel):
     """A remark on each set whose stored tokens are used although its files no longer give them."""
     pins: dict[str, str] = {}
     """The commit of each Hub revision, as the run first saw it."""
+    unscored: list[PreparedSet] = []
+    """Splits that were scored until an amendment named other eval sets. They stay out of training."""
+    position: Position | None = None
+    """Where the order of the samples goes on from, in a run whose data has been amended."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        sets = (("train", self.train), ("eval", self.eval))
+        return {f"{role}/{one.name}": one.fingerprint for role, prepared in sets for one in prepared}
+
+    @property
+    def split_names(self) -> set[str]:
+        """The training sets that have documents held out."""
+        return {one.name for one in self.train if one.part == "train"}
 
     def remarks(self) -> list[str]:
         """All that the user should hear: rows cut or not used, files not read, and overlap."""
@@ -124,15 +144,18 @@ class PreparedData(BaseModel):
         found = [remark for role, some in sets for one in some for remark in one.remarks(role)]
         return list(dict.fromkeys([*found, *self.overlap, *self.stand_ins]))
 
-    def stores_of(self, role: str, place: int) -> list[PreparedSet]:
-        """What came of that set of `data.train` or `data.eval`: one store, or both sides of a split."""
-        first: PreparedSet = getattr(self, role)[place]
-        return [first, self.eval[place]] if first.part == "train" else [first]
+    def stores_of(self, role: str, name: str) -> list[PreparedSet]:
+        """What came of that set of `data.train` or `data.eval`: one store, both sides of a split, or none."""
+        stores = [one for one in getattr(self, role) if one.name == name and one.part != "eval"]
+        if role == "train" and name in self.split_names:
+            sides = (one for one in (*self.eval, *self.unscored) if one.part == "eval")
+            stores += [one for one in sides if one.name == held_out_name(name)]
+        return stores
 
     def at(self, storage: str) -> "PreparedData":
         """The same data, for a run whose whole storage folder has been moved or mounted elsewhere."""
         moved = {"location": tokens_folder(storage).location}
-        sets = {"train": self.train, "eval": self.eval}
+        sets = {"train": self.train, "eval": self.eval, "unscored": self.unscored}
         return self.model_copy(
             update={role: [one.model_copy(update=moved) for one in some] for role, some in sets.items()}
         )

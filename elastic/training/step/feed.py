@@ -11,7 +11,8 @@ import numpy as np
 
 from elastic.data.ahead import READERS
 from elastic.data.documents import Sample
-from elastic.data.plan import Plan, SampleRef
+from elastic.data.order.remix import plan_of
+from elastic.data.plan import SampleRef
 from elastic.data.prepared import PreparedData, PreparedSet
 from elastic.seeds import derive_seed
 from elastic.tasks.base import Task
@@ -49,7 +50,7 @@ class Feed:
         self._seed = task.config.seed
         self.stores = [one.open() for one in data.train]
         self.views = [task.samples(store, training=True) for store in self.stores]
-        self.plan = Plan.for_config(task.config, data, [len(view) for view in self.views])
+        self.plan = plan_of(task.config, data, [len(view) for view in self.views])
         self._is_remote = any(store.is_remote for store in self.stores)
         self._prefetcher = _Prefetcher(self._make)
         self._planned: dict[tuple[int, tuple[int, ...]], list[SampleRef]] = {}
