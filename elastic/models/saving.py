@@ -84,6 +84,16 @@ def save_file(
 ) -> None:
     """As `safetensors.torch.save_file`, which needs every tensor in memory at once."""
     tensors = {name: LazyTensor.of(value) for name, value in values.items()}
+    header, offsets = lay_out(tensors, metadata)
+    with path.open("wb", buffering=0) as file:
+        file.write(header)
+        write_tensors(file.fileno(), [(offset, tensors[name]) for name, offset in offsets.items()])
+
+
+def lay_out(
+    tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """The start of a safetensors file, and each tensor's offset in the file, in order."""
     names = sorted(tensors, key=lambda name: (list(_NAMES).index(tensors[name].dtype), name))
     starts = list(accumulate((tensors[name].nbytes for name in names), initial=0))
     entries = {
@@ -97,10 +107,8 @@ def save_file(
     described = {"__metadata__": metadata, **entries} if metadata else entries
     header = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("wb", buffering=0) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        places = [(file.tell() + start, tensors[name]) for name, start in zip(names, starts, strict=False)]
-        write_tensors(file.fileno(), places)
+    header = len(header).to_bytes(8, "little") + header
+    return header, {name: len(header) + start for name, start in zip(names, starts, strict=False)}
 
 
 def write_tensors(descriptor: int, places: Sequence[tuple[int, LazyTensor]]) -> None:

@@ -51,6 +51,8 @@ class Task(ABC):
     """The keys allowed beside `type` in the config's `task` section."""
     supports_lora: ClassVar[bool] = False
     """Whether the task acts on `model.lora`. If not, a config that has it is refused."""
+    collates_with_global_generators: ClassVar[bool] = False
+    """Whether `collate` seeds the generators that dropout draws from, and so cannot run beside the model."""
 
     def __init__(
         self,
@@ -154,6 +156,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """For each term, its fp32 sum over the micro-batch. The loop divides by the whole step's count."""
+
+    def step_losses(self, model: nn.Module, batch: Batch, counts: Mapping[str, int]) -> dict[str, Tensor]:
+        """In training: what `losses` gives, for a task that must know the whole step's `counts`."""
+        return self.losses(model, batch)
 
     def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
         """In evaluation: what `losses` gives, and what `metrics` needs of this micro-batch, or None."""

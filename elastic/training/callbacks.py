@@ -36,6 +36,8 @@ class Context:
     """It has the run's `config` and `tokenizer`."""
     model: nn.Module
     """At ZeRO stage 3 its parameters are empty outside a forward pass."""
+    still_alive: Callable[[int], None]
+    """Call it with the step during long work, which might otherwise be taken for a hang."""
 
 
 class Control:
@@ -43,6 +45,7 @@ class Control:
 
     def __init__(self) -> None:
         self.logged: Row = {}
+        self.said: list[str] = []
         self.warnings: list[str] = []
         self.evaluates = self.saves = False
         self.stop_reason: str | None = None
@@ -51,6 +54,10 @@ class Control:
         """Add JSON to the step's row, under `logged`. The trackers show each value that is a number."""
         given = {**(values or {}), **more}
         self.logged |= json.loads(_as_json("what a callback logged", given, _as_number))
+
+    def say(self, text: str) -> None:
+        """Print a line on the driver's terminal."""
+        self.said.append(text)
 
     def warn(self, text: str) -> None:
         """Print a warning on the driver's terminal."""
@@ -181,6 +188,8 @@ class CallbackRunner:
             getattr(callback, hook)(dict(self._row), control)
             if control.logged:
                 self.record({"step": step, "logged": self._row.get("logged", {}) | control.logged})
+            if control.said and self._recorder:
+                self._recorder.notice("\n".join(control.said))
             for warning in control.warnings:
                 self._warn(f"{name}, at step {step}: {warning}")
             evaluate, save = evaluate or control.evaluates, save or control.saves

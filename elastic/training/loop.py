@@ -34,8 +34,8 @@ class Loop:
     around_step: Callable[[int], AbstractContextManager[None]]
     """Entered for each step's training, as the profiler is."""
     utilisation: Utilisation
-    evaluate: Callable[[Callable[[], None]], Score]
-    """Scores the eval sets, and calls its argument as a sign of life."""
+    evaluate: Callable[[Callable[[], None]], Score | None]
+    """Scores the eval sets, if there are any, and calls its argument as a sign of life."""
     scoreboard: Scoreboard
     patience: int | None
     guard: Guard
@@ -126,7 +126,8 @@ class Loop:
             return None, Verdict(ranked=False, enters_best=False)
         began, alive = time.perf_counter(), partial(self.host.reached, "evaluate", step)
         alive()
-        score = self.evaluate(alive)
+        if (score := self.evaluate(alive)) is None:
+            return None, Verdict(ranked=False, enters_best=False)
         self._record(step, **score.as_row(), eval_seconds=time.perf_counter() - began)
         self.callbacks.after_evaluation()
         return score, self.scoreboard.judge(score.for_ranking)

@@ -23,7 +23,6 @@ from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Guard, GuardHistory
 from elastic.training.policy.rollback import record_rollback
 from elastic.training.policy.scores import Scoreboard, Standing
-from elastic.training.policy.timeline import Timeline
 from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.resume.probe import Prober
 from elastic.training.resume.restore import Restorer
@@ -32,7 +31,6 @@ from elastic.training.setup.device import claim_device, offloads_optimizer
 from elastic.training.setup.job import Job
 from elastic.training.state import TrainingState
 from elastic.training.step.evaluation import Evaluator
-from elastic.training.step.feed import EvalSet, Feed
 from elastic.training.step.passes import MicroBatchRunner
 from elastic.training.step.prefetch import Prefetcher
 from elastic.training.step.profiling import Profiler
@@ -45,18 +43,17 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     config, run = job.config, Run(job.config.run_location)
     device = claim_device(config.train, offloads=offloads_optimizer(config))
     ranks, catalog, task = Ranks.everyone(), Catalog(run), job.task()
-    feed, eval_sets = Feed(job.data, task), [EvalSet(one, task) for one in job.data.eval]
-    state = TrainingState(task, ranks, device)
+    feed, state = job.feed(task), TrainingState(task, ranks, device)
     runner = MicroBatchRunner(task, state.model, state.engine.module, ranks, device)
-    evaluator = Evaluator(task, runner, ranks)
-    prober = Prober(evaluator, task.shorten(feed.sample(SampleRef(0, 0, 0))), device)
+    evaluate = job.evaluation(task, runner, ranks)
+    prober = Prober(Evaluator(task, runner, ranks), task.shorten(feed.sample(SampleRef(0, 0, 0))), device)
 
     host.reached("restore", 0)
     restorer = Restorer(config, state, prober, catalog, ranks)
     start = restorer.restore(ranks.by_leader(host.offer))
     restorer.record(start, writer, host.node_id)
     history = ranks.by_leader(run.history)
-    timeline = Timeline(config, job.steps, history)
+    timeline = job.timeline(history)
     cadence = Cadence(config, feed.plan.ends_epoch, history, time.time())
     run_state = RunState(start.run_state)
     scoreboard = Scoreboard(
@@ -68,11 +65,8 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     warnings += [] if start.step else doubts(config, timeline.total, job.steps_per_epoch)
     with _recording(ranks, run, writer, start.step, timeline.total, warnings) as recorder:
         callbacks = CallbackRunner(job.callbacks, run_state, ranks, recorder)
-        callbacks.start(
-            Context(
-                start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size, task, state.model
-            )
-        )
+        place = (start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size)
+        callbacks.start(Context(*place, task, state.model, partial(host.reached, "evaluate")))
         saver = AsyncSaver(catalog, writer, job.files(), recorder, host.reached)
         checkpointer = Checkpointer(
             saver,
@@ -96,7 +90,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 stepper=Stepper(task, state, runner, inputs, ranks, before_update=checkpointer.settle),
                 around_step=_profiler(config.tracking, run, writer, ranks).around,
                 utilisation=_utilisation(task, state, ranks),
-                evaluate=partial(evaluator.evaluate, eval_sets),
+                evaluate=evaluate,
                 scoreboard=scoreboard,
                 patience=config.eval.patience,
                 guard=guard,

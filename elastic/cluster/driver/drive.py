@@ -32,6 +32,7 @@ from elastic.training.setup.job import MODEL, Job
 def drive(
     config: RunConfig,
     *,
+    prepared: Job | None = None,
     on_prepare: Progress | None = None,
     on_start: Callable[[Run], None] | None = None,
     on_warning: Callable[[str], None] = lambda text: None,
@@ -42,6 +43,7 @@ def drive(
 
     `on_prepare` hears how far tokenising has come. `on_start` is called once the run exists and is ours.
     `callbacks` are the workers' or Ray Train's. The run saves and stops once `stop_cause` gives a cause.
+    `prepared` is the config's job, if the caller has made it.
     """
     of_workers = tuple(one for one in callbacks if isinstance(one, Callback))
     of_ray = [one for one in callbacks if not isinstance(one, Callback)]
@@ -50,11 +52,11 @@ def drive(
         with _marking_storage_failures():
             preparation = held.enter_context(Preparation(Folder(config.run_location)))
             try:
-                job = prepare_job(config, preparation.check, on_prepare, on_warning)
-                job = replace(job, callbacks=of_workers)
+                job = prepared or prepare_job(config, preparation.check, on_prepare, on_warning)
+                job = replace(job, callbacks=(*job.callbacks, *of_workers))
             except PreparationStoppedError:
                 return stopped_while_preparing(Run(config.run_location))
-            shipment = pack(config.task.type)
+            shipment = pack(*job.import_paths())
             run = Run(config.run_location)
             if needs_no_driver(run):
                 return read_status(run)

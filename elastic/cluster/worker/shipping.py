@@ -1,4 +1,4 @@
-"""Giving workers the driver's view: its working directory, its import path and the code of a user's task."""
+"""Giving workers the driver's view: its working directory, its import path and the user's code."""
 
 import hashlib
 import importlib
@@ -7,6 +7,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,36 +24,37 @@ _LARGEST_TOTAL = 64 * 2**20
 class Shipment:
     cwd: str
     import_path: list[str]
-    root: str | None = None
-    """The folder that the task is imported from, on the driver's machine."""
-    files: dict[str, bytes] = field(default_factory=dict)
+    roots: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """Each folder that the user's code is imported from on the driver's machine, with its files."""
 
     def unpack(self, scratch: Path) -> None:
         """Run in a worker, before it reads the job."""
         enter_directory(self.cwd)
         sys.path.extend(one for one in self.import_path if one not in sys.path and os.path.exists(one))
-        if self.root:
+        for root, files in self.roots.items():
             # The copy also serves where the original has been edited: every attempt runs the same code.
-            sys.path.insert(0, self.root if self._is_at(Path(self.root)) else str(self._copy_to(scratch)))
+            sys.path.insert(0, root if _is_at(Path(root), files) else str(_copy_to(scratch, files)))
         importlib.invalidate_caches()
 
-    def _is_at(self, root: Path) -> bool:
-        try:
-            return all((root / name).read_bytes() == content for name, content in self.files.items())
-        except OSError:
-            return False
 
-    def _copy_to(self, scratch: Path) -> Path:
-        digest = hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()[:16]
-        root = scratch / f"elastic-task-{digest}"
-        for name, content in self.files.items():
-            path = root / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Workers on one node unpack at once, and none may import half a file.
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-                partial.write(content)
-            os.replace(partial.name, path)
-        return root
+def _is_at(root: Path, files: Mapping[str, bytes]) -> bool:
+    try:
+        return all((root / name).read_bytes() == content for name, content in files.items())
+    except OSError:
+        return False
+
+
+def _copy_to(scratch: Path, files: Mapping[str, bytes]) -> Path:
+    digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
+    root = scratch / f"elastic-task-{digest}"
+    for name, content in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Workers on one node unpack at once, and none may import half a file.
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(content)
+        os.replace(partial.name, path)
+    return root
 
 
 def enter_directory(cwd: str) -> None:
@@ -61,26 +63,31 @@ def enter_directory(cwd: str) -> None:
         os.chdir(cwd)
 
 
-def pack(task_type: str) -> Shipment:
-    """A task that is not installed travels whole, with the modules beside it that the driver has imported."""
-    cwd, import_path = os.getcwd(), [os.path.abspath(one) for one in sys.path]
-    top = task_type.partition(":")[0].partition(".")[0]
-    places = _places(top) if ":" in task_type and top != "elastic" else []
-    if not places or is_installed(places[0]):
-        return Shipment(cwd, import_path)
-    root = places[0].parent
+def pack(*import_paths: str) -> Shipment:
+    """Each is `package.module:Name`, or else the name of something built in.
+
+    A package that is not installed travels whole, with the modules beside it that the driver has imported.
+    """
+    roots: dict[str, dict[str, bytes]] = {}
+    for wanted in import_paths:
+        top = wanted.partition(":")[0].partition(".")[0]
+        places = _places(top) if ":" in wanted and top != "elastic" else []
+        if places and not is_installed(places[0]) and str(root := places[0].parent) not in roots:
+            roots[str(root)] = _imported_from(root, wanted)
+    return Shipment(os.getcwd(), [os.path.abspath(one) for one in sys.path], roots)
+
+
+def _imported_from(root: Path, wanted: str) -> dict[str, bytes]:
     names = [name for name in list(sys.modules) if "." not in name and name not in ("elastic", "__main__")]
     paths = [
         path for name in names for place in _places(name) if place.parent == root for path in _files(place)
     ]
     if (size := sum(path.stat().st_size for path in paths)) > _LARGEST_TOTAL:
         raise ConfigError(
-            f"task.type: {task_type} and its neighbours in {root} come to {size >> 20} MB, too much to send "
+            f"{wanted} and its neighbours in {root} come to {size >> 20} MB, too much to send "
             "to the workers; install the package on every node, or move its data elsewhere"
         )
-    return Shipment(
-        cwd, import_path, str(root), {str(one.relative_to(root)): one.read_bytes() for one in paths}
-    )
+    return {str(one.relative_to(root)): one.read_bytes() for one in paths}
 
 
 def _places(name: str) -> list[Path]:

@@ -13,7 +13,7 @@ from elastic.training.faults import Fault
 from elastic.training.host import Outcome
 from elastic.training.local.host import LocalHost, run_worker
 from elastic.training.local.processes import WorkerLostError, run_on_ranks
-from elastic.training.setup.job import prepare
+from elastic.training.setup.job import Job, prepare
 
 __all__ = ["LocalHost", "WorkerLostError", "train_locally"]
 
@@ -27,7 +27,11 @@ def train_locally(
     callbacks: Sequence[Callback] = (),
 ) -> Outcome:
     """Start or resume the run, once. It uses a GPU for each worker if there are that many."""
-    host, job = host or LocalHost(faults), replace(prepare(load_config(config)), callbacks=tuple(callbacks))
+    host = host or LocalHost(faults)
+    return attempt_locally(replace(prepare(load_config(config)), callbacks=tuple(callbacks)), workers, host)
+
+
+def attempt_locally(job: Job, workers: int, host: LocalHost) -> Outcome:
     if not 1 <= workers <= job.config.train.micro_batches:
         raise ConfigError(f"{workers} workers cannot share {job.config.train.micro_batches} micro-batches")
     with driving(job) as driver:

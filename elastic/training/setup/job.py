@@ -1,8 +1,10 @@
 """Everything that a worker needs, checked before any cluster starts."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -18,13 +20,16 @@ from elastic.data.prepare import Progress, Workers, prepare_data
 from elastic.data.prepared import PreparedData
 from elastic.errors import ConfigError, DamagedCheckpointError, DamagedRunError, DamagedTokensError, DataError
 from elastic.models.adapters import settle_lora
+from elastic.ranks import Ranks
 from elastic.runs.formats import Stored, parse
+from elastic.runs.journal import History
 from elastic.runs.run import Run, RunRecord
 from elastic.runs.writer import Writer
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
 from elastic.training.callbacks import Callback
 from elastic.training.optim.schedules import Schedule
+from elastic.training.policy.timeline import Timeline
 from elastic.training.setup.assets import (
     MODEL,
     check_model,
@@ -33,8 +38,9 @@ from elastic.training.setup.assets import (
     position_limit,
     stored_assets,
 )
-from elastic.training.step.evaluation import check_metric
+from elastic.training.step.evaluation import Evaluator, Score, check_metric
 from elastic.training.step.feed import EvalSet, Feed
+from elastic.training.step.passes import MicroBatchRunner
 
 __all__ = ["MODEL", "Job", "Writer", "prepare"]
 
@@ -82,15 +88,36 @@ class Job:
     def task(self) -> Task:
         return _task(self.config, *from_assets(self.config, self.assets))
 
+    def feed(self, task: Task) -> Feed:
+        return Feed(self.data, task)
+
+    def evaluation(
+        self, task: Task, runner: MicroBatchRunner, ranks: Ranks
+    ) -> Callable[[Callable[[], None]], Score | None]:
+        return partial(
+            Evaluator(task, runner, ranks).evaluate, [EvalSet(one, task) for one in self.data.eval]
+        )
+
+    def timeline(self, history: History) -> Timeline:
+        return Timeline(self.config, self.steps, history)
+
+    def import_paths(self) -> list[str]:
+        """Names what a worker must be able to import, each as `package.module:Name`."""
+        callbacks = [f"{type(one).__module__}:{type(one).__name__}" for one in self.callbacks]
+        return [self.config.task.type, self.config.optimizer.type, *callbacks]
+
     def files(self) -> dict[str, bytes]:
         """What each checkpoint carries, so that it can be exported with nothing else."""
         return self.assets | {_DESCRIPTION: self._description()}
 
+    def check_continues(self, run: Run, record: RunRecord) -> None:
+        _check_config(run, record, self.config)
+        _check_data(run, record, self.data)
+
     def register(self, run: Run) -> None:
         """Create the run, or check that this job continues it. The caller holds the lease."""
         if record := run.record():
-            _check_config(run, record, self.config)
-            _check_data(run, record, self.data)
+            self.check_continues(run, record)
         # From here on, even with no checkpoint, the run can find its tokens without the data files.
         run.folder.write(_DESCRIPTION, self._description())
         if not record:

@@ -41,8 +41,8 @@ class Prefetcher:
 
     def take(self, step: int) -> StepInput:
         """It also begins on the step after."""
-        taken = (self._ahead.get(step) or self._thread.submit(self._load, step)).result()
-        self._ahead = {step + 1: self._thread.submit(self._load, step + 1)}
+        taken = (self._ahead.get(step) or self._begin(step)).result()
+        self._ahead = {step + 1: self._begin(step + 1)}
         return taken
 
     def peek(self) -> StepInput | None:
@@ -52,6 +52,16 @@ class Prefetcher:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+    def _begin(self, step: int) -> Future[StepInput]:
+        if not self._task.collates_with_global_generators:
+            return self._thread.submit(self._load, step)
+        loaded = Future[StepInput]()
+        try:
+            loaded.set_result(self._load(step))
+        except Exception as error:
+            loaded.set_exception(error)
+        return loaded
 
     def _load(self, step: int) -> StepInput:
         feed, train = self._feed, self._task.config.train

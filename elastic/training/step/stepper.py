@@ -133,7 +133,7 @@ class Stepper:
         table = torch.zeros(micro_batches, len(counts), dtype=torch.float64, device=ranks.device)
 
         def objective(one: Pass, batch: Batch, model: nn.Module) -> Tensor:
-            losses = self._task.losses(model, batch)
+            losses = self._task.step_losses(model, batch, counts)
             if losses.keys() != counts.keys():
                 raise ConfigError(f"the task counts {sorted(counts)} but gives losses for {sorted(losses)}")
             if not one.filler:

@@ -45,7 +45,7 @@ def in_worker(shipment, scratch):
 
 def test_a_task_travels_with_what_it_imports_and_nothing_else(project, tmp_path):
     shipment = pack("shipped_package.task:Task")
-    assert {name.rpartition("/")[2] for name in shipment.files} == {
+    assert {name.rpartition("/")[2] for files in shipment.roots.values() for name in files} == {
         "__init__.py",
         "task.py",
         "words.txt",
@@ -64,4 +64,4 @@ def test_editing_a_task_does_not_change_what_a_restarted_worker_runs(project, tm
 
 @pytest.mark.parametrize("task", ["causal_lm", "pytest:Item"])
 def test_installed_code_is_not_sent(task):
-    assert pack(task).files == {}
+    assert pack(task).roots == {}
