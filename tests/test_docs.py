@@ -78,7 +78,7 @@ def test_every_command_exists_with_the_options_and_configs_it_names(page):
 
 
 def test_the_commands_page_lists_every_command():
-    table = re.findall(r"`(\w+) (?:RUN|CONFIG|STORAGE|\[FILE)", WALKTHROUGH[0].read_text())
+    table = re.findall(r"`(\w+) (?:RUN|CONFIG|SOURCE|STORAGE|\[FILE)", WALKTHROUGH[0].read_text())
     assert set(table) == set(typer.main.get_command(app).commands)
 
 

@@ -16,6 +16,7 @@ from elastic.cli import (
     checkpoints,
     drill,
     export,
+    importing,
     init,
     metrics,
     report,
@@ -53,6 +54,7 @@ app.command("eval")(export.evaluate)
 app.command()(stop.stop)
 app.command()(amend.extend)
 app.command()(amend.rewind)
+app.command("import")(importing.import_)
 app.command()(cache.cache)
 app.command()(drill.drill)
 

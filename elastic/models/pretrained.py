@@ -111,12 +111,17 @@ def _misfit(config: ModelConfig, name: str, stored: Sequence[int], built: Sequen
     )
 
 
-def _load(
-    model_class: type[PreTrainedModel], settings: PreTrainedConfig, config: ModelConfig
+def load_traced(
+    model_class: type[PreTrainedModel], settings: PreTrainedConfig, tensors: Mapping[str, Traced]
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """Have `transformers` load the model, so that its rules for names and fused experts apply."""
+    """The model that `transformers` makes of these tensors, none of which it reads, and its report."""
+    with _held_reports():
+        return _loader(model_class, settings)(None, state_dict=tensors, device_map="meta")
+
+
+def _loader(model_class: type[PreTrainedModel], settings: PreTrainedConfig) -> Callable[..., Any]:
     settings.dtype = None
-    load: Callable[..., Any] = partial(
+    return partial(
         model_class.from_pretrained,
         config=settings,
         dtype="auto",
@@ -124,7 +129,13 @@ def _load(
         output_loading_info=True,
         use_kernels=False,
     )
-    base = Repository(config.name or "", config.revision)
+
+
+def _load(
+    model_class: type[PreTrainedModel], settings: PreTrainedConfig, config: ModelConfig
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Have `transformers` load the model, so that its rules for names and fused experts apply."""
+    load, base = _loader(model_class, settings), Repository(config.name or "", config.revision)
     files, traced = base.weight_files(), {}
     if not getattr(settings, "quantization_config", None):
         traced = {name: Traced(one) for file in files for name, one in stored_tensors(base, file).items()}
