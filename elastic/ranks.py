@@ -66,6 +66,20 @@ class Ranks:
         dist.all_to_all_single(incoming, flat, list(widths), sent, group=self._group)
         return list(incoming.to(outgoing.device).split(list(widths)))
 
+    def transfer(
+        self, outgoing: Mapping[int, Sequence[Tensor]], incoming: Mapping[int, Sequence[Tensor]]
+    ) -> None:
+        """Send tensors to some ranks, and fill others from some. Both ends list them in one order."""
+        assert self._group is not None
+        posted = [
+            post([tensor], rank, tag)
+            for post, by_rank in ((self._group.recv, incoming), (self._group.send, outgoing))
+            for rank, tensors in by_rank.items()
+            for tag, tensor in enumerate(tensors)
+        ]
+        for work in posted:
+            work.wait()
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:

@@ -139,7 +139,7 @@ class Catalog:
         """The name of the last checkpoint known to be committed, unless the run has gone back past it."""
         name = self.commits.last()
         place = step_and_attempt(name or "")
-        return name if place and self.run.history().on_lineage(place[1], place[0]) else None
+        return name if place and self.run.history().saved_on_lineage(place[1], place[0]) else None
 
     def manifest(self, name: str) -> Manifest | DamagedCheckpointError | None:
         """None if there is none, which is so until the checkpoint is committed."""
@@ -198,7 +198,7 @@ class Catalog:
                 (survey.damaged if name in folders else survey.leftovers).append(name)
             elif is_there and any(rewind.attempt >= attempt and rewind.step < step for rewind in rewinds):
                 survey.rewound.append(name)
-            elif not history.on_lineage(attempt, step):
+            elif not history.saved_on_lineage(attempt, step):
                 survey.leftovers.append(name)
             elif isinstance(manifest, Manifest) and name in folders:
                 survey.lineage.append(Checkpoint(self.folder / name, manifest))

@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from elastic.checkpoint.catalog import Checkpoint
 from elastic.checkpoint.layout import LAYOUT, Layout
 from elastic.checkpoint.pieces import Piece, as_bytes
-from elastic.checkpoint.shard import Shard, read_size
+from elastic.checkpoint.shard import CheckedImage, Shard, read_size
 from elastic.errors import RestoreMismatchError
 from elastic.runs.parallel import in_parallel
 from elastic.runs.storage import Folder
@@ -40,24 +40,28 @@ def load(
     kinds: Collection[str] | None = None,
     copy: Folder | None = None,
 ) -> None:
-    """Fill the pieces in place. They must name every stored tensor of `kinds` (default: all) and no other."""
-    reader = CheckpointReader(checkpoint, copy)
-    reader.check_fit(pieces, kinds)
-    reader.read(pieces)
+    CheckpointReader(checkpoint, copy).load(pieces, kinds)
 
 
-class CheckpointReader:
-    """Threads may share one. `copy` is a nearer folder that may hold some of the shards."""
+class RangeReader:
+    """Yields named ranges of a state, from wherever `open_shard` finds its shards. Threads may share one."""
 
-    def __init__(self, checkpoint: Checkpoint, copy: Folder | None = None) -> None:
-        self._checkpoint, self._copy = checkpoint, copy
-        self._layout = Layout.model_validate_json(checkpoint.read(LAYOUT))
-        self._shards: dict[int, Shard] = {}
+    def __init__(
+        self, where: str, layout: Layout, open_shard: Callable[[int], CheckedImage], connections: int
+    ) -> None:
+        self._where, self._layout = where, layout
+        self._open_shard, self._connections = open_shard, connections
+        self._shards: dict[int, CheckedImage] = {}
         self._opening = threading.Lock()
+
+    def load(self, pieces: Sequence[Piece], kinds: Collection[str] | None = None) -> None:
+        """Fill the pieces in place. They must name every tensor of `kinds` (default: all) and no other."""
+        self.check_fit(pieces, kinds)
+        self.read(pieces)
 
     def read(self, pieces: Sequence[Piece]) -> None:
         """Fill the pieces in place, with one read at a time in memory for each connection."""
-        plan, connections = plan_transfers(self._layout, pieces), self._checkpoint.folder.connections
+        plan, connections = plan_transfers(self._layout, pieces), self._connections
         self._open(plan.keys())
         longest, reads = read_size(sum(piece.data.nbytes for piece in pieces), connections), []
         for writer, transfers in plan.items():
@@ -90,18 +94,25 @@ class CheckpointReader:
         found = [f"{what}: {_some(keys)}" for what, keys in problems.items() if keys]
         if found:
             raise RestoreMismatchError(
-                f"{self._checkpoint.folder.location} does not fit the model as it is now built; "
-                + "; ".join(found)
+                f"{self._where} does not fit the model as it is now built; " + "; ".join(found)
             )
 
     def _open(self, writers: Collection[int]) -> None:
-        folder, indexes = self._checkpoint.folder, self._checkpoint.manifest.indexes
-
-        def open_one(writer: int) -> None:
-            self._shards[writer] = Shard(folder, writer, indexes[writer], self._copy)
-
         with self._opening:
-            in_parallel(open_one, [one for one in writers if one not in self._shards], folder.connections)
+            unopened = [one for one in writers if one not in self._shards]
+            opened = in_parallel(self._open_shard, unopened, self._connections)
+            self._shards.update(zip(unopened, opened, strict=True))
+
+
+class CheckpointReader(RangeReader):
+    """`copy` is a nearer folder that may hold some of the shards."""
+
+    def __init__(self, checkpoint: Checkpoint, copy: Folder | None = None) -> None:
+        folder, indexes = checkpoint.folder, checkpoint.manifest.indexes
+        layout = Layout.model_validate_json(checkpoint.read(LAYOUT))
+        super().__init__(
+            folder.location, layout, lambda one: Shard(folder, one, indexes[one], copy), folder.connections
+        )
 
 
 def plan_transfers(layout: Layout, pieces: Sequence[Piece]) -> dict[int, list[Transfer]]:
@@ -125,7 +136,7 @@ def _deal(targets: Sequence[_Target], runs: Sequence[range], chunk_bytes: int) -
     return served
 
 
-def _read_into(shard: Shard, chunks: range, targets: Sequence[_Target]) -> None:
+def _read_into(shard: CheckedImage, chunks: range, targets: Sequence[_Target]) -> None:
     data = np.frombuffer(shard.read(chunks), np.uint8)
     first = chunks.start * shard.index.chunk_bytes
     for start, stop, into in targets:

@@ -170,7 +170,9 @@ class Keeper:
     def _is_spoilt(self, name: str) -> bool:
         """Whether its weights themselves are damaged, and the run has gone back to before them."""
         step, attempt = step_and_attempt(name) or (0, 0)
-        return ".safetensors " in self._history.damaged[name] and not self._history.on_lineage(attempt, step)
+        return ".safetensors " in self._history.damaged[name] and not self._history.saved_on_lineage(
+            attempt, step
+        )
 
     def _is_there(self, checkpoint: Checkpoint) -> bool:
         return isinstance(self._catalog.manifest(checkpoint.name), Manifest)

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 from elastic.checkpoint.catalog import ASSETS, Catalog
 from elastic.checkpoint.digest import partial_digest, state_digest
-from elastic.checkpoint.layout import LAYOUT, Layout, StoredTensor, spans_of
+from elastic.checkpoint.layout import LAYOUT
 from elastic.checkpoint.manifest import (
     MANIFEST,
     Contents,
@@ -25,10 +23,10 @@ from elastic.checkpoint.manifest import (
 from elastic.checkpoint.node_copy import NodeCopy
 from elastic.checkpoint.pieces import Piece
 from elastic.checkpoint.shard import Shard, ShardIndex, index_file, shard_file
-from elastic.checkpoint.snapshot import Snapshot
+from elastic.checkpoint.snapshot import Snapshot, layout_of
 from elastic.errors import DamagedCheckpointError, DivergedError, StorageError
 from elastic.ranks import Ranks
-from elastic.runs.parallel import cpu_seconds, in_parallel
+from elastic.runs.parallel import cpu_seconds, fulfil, in_background, in_parallel
 from elastic.runs.recorder import Recorder
 from elastic.runs.storage import Folder
 from elastic.runs.writer import Writer
@@ -98,20 +96,27 @@ class AsyncSaver:
     def uploads(self) -> bool:
         return self._catalog.folder.local_path is None
 
-    def start(self, contents: Contents, pieces: Sequence[Piece], probe: Callable[[], Probe]) -> None:
-        """`probe` is called in this thread once the shard is on its way. Only the manifest needs it."""
+    def start(
+        self,
+        contents: Contents,
+        pieces: Sequence[Piece],
+        probe: Callable[[], Probe],
+        taken: Snapshot | None = None,
+    ) -> None:
+        """`probe` is called in this thread once the shard is on its way. Only the manifest needs it.
+
+        `taken` is a snapshot of the pieces that stays as it is until the save is finished.
+        """
         assert self._flight is None, "the last save must be finished first"
         shares = [piece.share(self._ranks) for piece in pieces]
         self._node_copy.stop()
-        self._snapshot = self._snapshot or Snapshot(shares)
-        self._snapshot.take(shares)
+        if taken is None:
+            taken = self._snapshot = self._snapshot or Snapshot(shares)
+            taken.take(shares)
         folder = self._catalog.folder / checkpoint_name(contents.step, contents.attempt)
-        save = _Save(folder, contents, shares, self._snapshot, Future(), time.monotonic())
-        self._flight = Future()
-        # A daemon, so that a worker whose peer died can exit without waiting on a collective.
-        work = (self._flight, partial(self._save, save))
-        threading.Thread(target=_fulfil, args=work, name="elastic-save", daemon=True).start()
-        _fulfil(save.probe, probe)
+        save = _Save(folder, contents, shares, taken, Future(), time.monotonic())
+        self._flight = in_background(partial(self._save, save), "elastic-save")
+        fulfil(save.probe, probe)
         save.probe.result()
 
     def settle(self) -> None:
@@ -131,7 +136,8 @@ class AsyncSaver:
         self._reached("save.begin", contents.step)
         self._node_copy.begin(name, contents.parent, self._ranks.rank, save.snapshot.image)
         if not self._has_layout:
-            self._files |= self._layout(save.shares)
+            layout = layout_of(save.shares, self._ranks)
+            self._files |= {LAYOUT: layout} if self._ranks.leads else {}
             self._has_layout = True
         written = self._together(contents, partial(self._write, save))
         self._reached("save.shards_gathered", contents.step)
@@ -162,20 +168,6 @@ class AsyncSaver:
                 self._recorder.notice(f"saving step {contents.step} failed, retrying: {failure}", "warning")
             time.sleep(wait)
         return results  # type: ignore[return-value]
-
-    def _layout(self, shares: Sequence[Piece]) -> dict[str, bytes]:
-        ranges = torch.zeros(len(shares), self._ranks.size, 2, dtype=torch.int64)
-        ranges[:, self._ranks.rank] = torch.tensor([(piece.start, len(piece.data)) for piece in shares])
-        ranges = self._ranks.sum(ranges)
-        if not self._ranks.leads:
-            return {}
-        tensors, known = {}, {}
-        for piece, held in zip(shares, ranges.numpy(), strict=True):
-            # A model has thousands of tensors, and few ways in which they are cut.
-            if (cut := (piece.shape, held.tobytes())) not in known:
-                known[cut] = spans_of(piece.shape, held.tolist())
-            tensors[piece.key] = StoredTensor(shape=piece.shape, dtype=piece.dtype, spans=known[cut])
-        return {LAYOUT: Layout(tensors=tensors).model_dump_json().encode()}
 
     def _write(self, save: _Save) -> _Written:
         """Older checkpoints are deleted on the strength of this one, so all that it writes is checked."""
@@ -234,13 +226,6 @@ def _write_index(folder: Folder, rank: int, snapshot: Snapshot) -> str:
 def _write_checked(folder: Folder, name: str, data: bytes) -> None:
     if not folder.write(name, data):
         read_checked(folder, name, checksum(data))
-
-
-def _fulfil(future: Future[T], work: Callable[[], T]) -> None:
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
 
 
 def _warn_of_deletion(folder: Folder, recorder: Recorder) -> None:

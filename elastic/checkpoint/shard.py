@@ -1,7 +1,8 @@
 """One writer's safetensors file, and the index that lets any range of it be read and checked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -41,12 +42,12 @@ class ShardIndex(BaseModel):
         return cls(size=len(image), chunk_bytes=CHUNK_BYTES, chunks=chunks, offsets=offsets)
 
 
-class Shard:
-    """A stored shard. Nothing is returned from it that has not passed its checksum."""
+class CheckedImage:
+    """The bytes of one writer's shard, wherever they lie. Nothing is returned that fails its checksum."""
 
-    def __init__(self, folder: Folder, writer: int, index_checksum: str, copy: Folder | None = None) -> None:
-        self._folder, self._copy, self._file = folder, copy, shard_file(writer)
-        self.index = ShardIndex.model_validate_json(read_checked(folder, index_file(writer), index_checksum))
+    def __init__(self, name: str, index: ShardIndex, readers: Sequence[Callable[[int, int], bytes]]) -> None:
+        """Each reader takes an offset and a size. They are tried in order."""
+        self.index, self._name, self._readers = index, name, readers
 
     def reads_for(self, byte_ranges: Iterable[tuple[int, int]], longest: int) -> Iterator[range]:
         """The runs of chunks that cover these ranges, each chunk once. `longest` is in bytes."""
@@ -57,29 +58,39 @@ class Shard:
         return _runs(needed, -(-longest // size) or 1)
 
     def read(self, chunks: range) -> bytes:
-        if self._copy is not None:
+        *nearer, last = self._readers
+        for reader in nearer:
             with suppress(DamagedCheckpointError, StorageError):
-                return self._read_from(self._copy, chunks)
-        return self._read_from(self._folder, chunks)
+                return self._read_from(reader, chunks)
+        return self._read_from(last, chunks)
 
-    def verify(self) -> None:
-        size, connections = self.index.size, self._folder.connections
-        reads = self.reads_for([(0, size)], read_size(size, connections))
-        in_parallel(lambda chunks: len(self._read_from(self._folder, chunks)), reads, connections)
-
-    def _read_from(self, folder: Folder, chunks: range) -> bytes:
+    def _read_from(self, reader: Callable[[int, int], bytes], chunks: range) -> bytes:
         size = self.index.chunk_bytes
         try:
-            data = folder.read_range(self._file, chunks.start * size, len(chunks) * size)
+            data = reader(chunks.start * size, len(chunks) * size)
         except FileNotFoundError:
-            raise DamagedCheckpointError(f"{self._file} is missing") from None
+            raise DamagedCheckpointError(f"{self._name} is missing") from None
         view = memoryview(data)
         for place, chunk in enumerate(chunks):
             if checksum(view[place * size : (place + 1) * size]) != self.index.chunks[chunk]:
                 raise DamagedCheckpointError(
-                    f"{self._file} does not match its checksum in the chunk at byte {chunk * size}"
+                    f"{self._name} does not match its checksum in the chunk at byte {chunk * size}"
                 )
         return data
+
+
+class Shard(CheckedImage):
+    """A stored shard. `copy` is a nearer folder that may hold it too."""
+
+    def __init__(self, folder: Folder, writer: int, index_checksum: str, copy: Folder | None = None) -> None:
+        index = ShardIndex.model_validate_json(read_checked(folder, index_file(writer), index_checksum))
+        name, self._connections = shard_file(writer), folder.connections
+        super().__init__(name, index, [partial(one.read_range, name) for one in (copy, folder) if one])
+
+    def verify(self) -> None:
+        size, stored = self.index.size, self._readers[-1]
+        reads = self.reads_for([(0, size)], read_size(size, self._connections))
+        in_parallel(lambda chunks: len(self._read_from(stored, chunks)), reads, self._connections)
 
 
 def _runs(chunks: Sequence[int], longest: int) -> Iterator[range]:

@@ -7,21 +7,22 @@ from dataclasses import replace
 
 import torch
 
+from elastic.checkpoint.layout import Layout, StoredTensor, spans_of
 from elastic.checkpoint.pieces import Piece, as_bytes
+from elastic.ranks import Ranks
 
 _FOR_EVERY_DEVICE = 1
 """CUDA's `cudaHostRegisterPortable`."""
 
 
 class Snapshot:
-    """One buffer, allocated once and reused by every save."""
+    """One buffer, used again and again. One that is given must be `image_bytes` long."""
 
-    def __init__(self, shares: Sequence[Piece]) -> None:
-        # Widest types first, so that every tensor is aligned with no padding, which safetensors forbids.
-        held = sorted((piece for piece in shares if len(piece.data)), key=lambda p: -p.data.element_size())
+    def __init__(self, shares: Sequence[Piece], buffer: torch.Tensor | None = None) -> None:
+        held = _in_file_order(shares)
         header, self.offsets, size = _plan_file(held)
         on_device = any(piece.data.is_cuda for piece in held)
-        self._image = torch.empty(size, dtype=torch.uint8)
+        self._image = torch.empty(size, dtype=torch.uint8) if buffer is None else buffer
         if on_device:
             _pin(self._image, owner=self)
         self._image[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
@@ -60,6 +61,31 @@ class Snapshot:
     def _slot(self, piece: Piece) -> torch.Tensor:
         offset = self.offsets[piece.key]
         return self._image[offset : offset + piece.data.nbytes].view(piece.data.dtype)
+
+
+def image_bytes(shares: Sequence[Piece]) -> int:
+    return _plan_file(_in_file_order(shares))[2]
+
+
+def layout_of(shares: Sequence[Piece], ranks: Ranks) -> bytes:
+    """The JSON of the layout that all ranks' snapshots have. It is a collective, and only rank 0 gets any."""
+    ranges = torch.zeros(len(shares), ranks.size, 2, dtype=torch.int64)
+    ranges[:, ranks.rank] = torch.tensor([(piece.start, len(piece.data)) for piece in shares])
+    ranges = ranks.sum(ranges)
+    if not ranks.leads:
+        return b""
+    tensors, known = {}, {}
+    for piece, held in zip(shares, ranges.numpy(), strict=True):
+        # A model has thousands of tensors, and few ways in which they are cut.
+        if (cut := (piece.shape, held.tobytes())) not in known:
+            known[cut] = spans_of(piece.shape, held.tolist())
+        tensors[piece.key] = StoredTensor(shape=piece.shape, dtype=piece.dtype, spans=known[cut])
+    return Layout(tensors=tensors).model_dump_json().encode()
+
+
+def _in_file_order(shares: Sequence[Piece]) -> list[Piece]:
+    """Widest types first, so that every tensor is aligned with no padding, which safetensors forbids."""
+    return sorted((piece for piece in shares if len(piece.data)), key=lambda p: -p.data.element_size())
 
 
 def _pin(buffer: torch.Tensor, owner: object) -> None:

@@ -11,6 +11,7 @@ from elastic.reports import units
 from elastic.reports.text import printable
 
 if TYPE_CHECKING:
+    from elastic.operations.check.copies import CopyPlan
     from elastic.operations.check.estimates import Memory
     from elastic.operations.check.preflight import DataSize, Preflight, SetSize
 
@@ -61,6 +62,7 @@ def _summary(found: "Preflight") -> list[tuple[str, str]]:
         ("steps", f"{found.steps:,} in all; {epochs}"),
         ("workers", f"up to {found.micro_batches}; the batch divides evenly among {even}"),
         *_memory_lines(found.memory),
+        *_copy_lines(found.copies),
         ("disk", f"up to {units.size(disk.total)}: {kept}, and {units.size(disk.token_bytes)} of tokens"),
     ]
 
@@ -76,6 +78,13 @@ def _data_lines(label: str, data: "DataSize") -> list[tuple[str, str]]:
             ("", f"{one.name}: {amounts(one)}" + (f", {one.epochs:,.2f} epochs" if one.epochs else ""))
         )
     return lines
+
+
+def _copy_lines(plan: "CopyPlan") -> list[tuple[str, str]]:
+    if plan.every is None:
+        return [("copies", f"none in memory ({plan.basis})")]
+    takes = f"{units.size(plan.bytes)} of its node's memory for each worker, or twice that on several nodes"
+    return [("copies", f"in memory {units.every(plan.every)} ({plan.basis})"), ("", takes)]
 
 
 def _memory_lines(memory: "Memory") -> list[tuple[str, str]]:

@@ -14,6 +14,7 @@ from elastic.reports.text import printable
 
 if TYPE_CHECKING:
     from elastic.reports.status import RunStatus
+    from elastic.runs.progress import Copying
     from elastic.runs.run import Run
 
 _WATCH_PAUSE = 2.0
@@ -55,6 +56,7 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
         "speed": status.tokens_per_second is not None and f"{status.tokens_per_second:,.0f} tokens/s",
         "MFU": status.mfu is not None and f"{status.mfu:.1%}",
         "peak memory": status.peak_memory_bytes is not None and units.size(status.peak_memory_bytes),
+        "copies": status.copying is not None and _copying(status.copying),
         "time left": status.seconds_left is not None and units.duration(status.seconds_left),
         "goodput": bool(status.time.total) and f"{status.goodput or 0:.1%}",
         "driver": status.driver or False,
@@ -80,15 +82,24 @@ def _headline(status: "RunStatus") -> str:
     return f"{line} ({status.detail})" if status.detail else line
 
 
+def _copying(copying: "Copying") -> str:
+    how = "none in memory"
+    if copying.every:
+        where = "on two nodes each" if copying.twins else "on one node"
+        how = f"in memory {units.every(copying.every)}, {where}"
+    return f"{how} ({copying.detail})" if copying.detail else how
+
+
 def _attempts(status: "RunStatus", count: int) -> str:
     return table(
-        ["attempt", "began", "workers", "steps", "cost", "why"],
+        ["attempt", "began", "workers", "steps", "from", "cost", "why"],
         (
             [
                 one.attempt,
                 time.strftime("%m-%d %H:%M:%S", time.localtime(one.began)),
                 one.workers,
                 f"{one.start_step}-{one.end_step}",
+                one.restored_from or "",
                 units.cost(one.seconds_lost, one.steps_lost) if one.reason != "start" else "",
                 ": ".join(filter(None, [one.reason, one.detail.partition("\n")[0]])),
             ]

@@ -116,6 +116,9 @@ class CheckpointConfig(Section):
     every: PositiveInt | str = "auto"
     """Steps, a duration such as `10m`, `epoch`, or `auto`: an interval from the measured cost of a save and
     the rate of failures."""
+    copy_every: PositiveInt | Literal["auto", "never"] = "auto"
+    """Steps between copies of the state in memory, which a restart goes on from. `auto` is every step, or as
+    often as takes 3% of the time."""
     keep_best: NonNegativeInt = 1
     """Keep this many with the lowest eval loss, or the best `eval.metric`."""
     keep_last: PositiveInt = 2

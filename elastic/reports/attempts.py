@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -16,6 +17,8 @@ class AttemptStatus(BaseModel):
     workers: int
     start_step: int
     """The step it restored, or would have."""
+    restored_from: Literal["memory", "storage"] | None = None
+    """None if it began the run, or ended before it had restored."""
     end_step: int
     reason: Reason
     """Why it began."""
@@ -126,7 +129,7 @@ class Ledger:
         spent = TimeSpent()
         for before, life in zip([None, *lives], lives, strict=False):
             began, horizon = life.began, self._history.horizon(life.began.attempt)
-            start_step = life.restored.step if life.restored else int(min(durable_step, horizon))
+            start_step = life.restored.step if life.restored else self._would_restore(life, durable_step)
             # The clock stops while the run has ended.
             since = before.last_step_ended if before and not before.run_ended else began.time
             idle = max(0.0, life.first_step_began - since)
@@ -147,6 +150,7 @@ class Ledger:
                     attempt=began.attempt,
                     workers=life.workers or began.workers,
                     start_step=start_step,
+                    restored_from=life.restored.restored_from if life.restored else None,
                     end_step=life.progress.step if life.progress else start_step,
                     reason=began.reason,
                     detail=began.detail,
@@ -158,6 +162,12 @@ class Ledger:
                 )
             )
         return attempts, spent
+
+    def _would_restore(self, life: _Life, durable_step: int) -> int:
+        """What the next attempt to restore went on from, which may be a copy past the newest checkpoint."""
+        horizon = self._history.horizon(life.began.attempt)
+        followed = life.began.attempt < self._history.last_restored
+        return int(horizon if followed else min(durable_step, horizon))
 
 
 def _add_training(spent: TimeSpent, life: _Life, horizon: float) -> None:

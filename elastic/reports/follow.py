@@ -111,5 +111,6 @@ def _line_for(event: Event) -> _Line | None:
         why = ": ".join(filter(None, [event.reason.replace("_", " "), event.detail.partition("\n")[0]]))
         return _Line(event.attempt, f"restarting with {workers} ({why})")
     if isinstance(event, Restored) and event.step:
-        return _Line(event.attempt, f"resumed from step {event.step}")
+        source = ", from the copies in memory" * (event.restored_from == "memory")
+        return _Line(event.attempt, f"resumed from step {event.step}{source}")
     return None

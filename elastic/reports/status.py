@@ -10,7 +10,7 @@ from elastic.runs.events import AttemptBegan, Extended, Restored, Rewound, Worke
 from elastic.runs.history import History
 from elastic.runs.holders import Holder
 from elastic.runs.lease import lease_holder, lease_trouble
-from elastic.runs.progress import iter_progress, read_waiting
+from elastic.runs.progress import Copying, iter_progress, read_waiting
 from elastic.runs.run import Run
 
 __all__ = ["AttemptStatus", "RunStatus", "StatusReader", "TimeSpent", "read_status"]
@@ -34,6 +34,8 @@ class RunStatus(BaseModel):
     mfu: float | None = None
     peak_memory_bytes: int | None = None
     """The most that a worker of the last attempt has held."""
+    copying: Copying | None = None
+    """How the attempt at work copies its state to memory."""
     seconds_left: float | None
     driver: str | None
     workers: list[Worker]
@@ -121,6 +123,7 @@ class StatusReader:
             tokens_per_second=current.tokens_per_second if current and training else None,
             mfu=current.mfu if current and training else None,
             peak_memory_bytes=current.peak_memory_bytes if current else None,
+            copying=current.copying if current and training else None,
             seconds_left=pace * max(0, total_steps - step) if pace else None,
             driver=str(holder) if holder and state == "running" else None,
             workers=restored.workers

@@ -32,3 +32,7 @@ def counted(count: int, noun: str) -> str:
 
 def cost(seconds: float, steps: int) -> str:
     return f"{duration(seconds)}, {counted(steps, 'step')}"
+
+
+def every(steps: int) -> str:
+    return "after every step" if steps == 1 else f"every {steps:,} steps"

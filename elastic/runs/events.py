@@ -57,6 +57,23 @@ class Restored(_Event):
     step: Count
     checkpoint: str | None
     workers: list[Worker]
+    saved_step: Count | None = None
+    """Set when the state came from memory: the step of `checkpoint`, which is then only the newest."""
+    owed_step: Count | None = None
+    """The step of a save that was cut short, and that this attempt makes again from memory."""
+
+    @property
+    def oldest_step(self) -> int:
+        """It stays the same for as long as attempts keep failing in one save."""
+        return self.step if self.owed_step is None else self.owed_step
+
+    @property
+    def durable_step(self) -> int:
+        return self.step if self.saved_step is None else self.saved_step
+
+    @property
+    def restored_from(self) -> Literal["memory", "storage"] | None:
+        return "memory" if self.saved_step is not None else "storage" if self.checkpoint else None
 
 
 class AttemptEnded(_Event):

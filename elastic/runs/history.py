@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
@@ -48,10 +49,12 @@ class Undoing(NamedTuple):
     attempt: int
     step: int
     earlier: int
+    saved_step: int | None = None
+    """Set when their saves were given up from an earlier step on, to be made again from memory."""
 
 
 class Summary(BaseModel):
-    """All that going on with a run needs of its journal. A restart adds three numbers to it."""
+    """All that going on with a run needs of its journal. A restart adds four numbers to it."""
 
     entries: int = 0
     event_count: int = 0
@@ -60,13 +63,14 @@ class Summary(BaseModel):
     ended_generation: int = 0
     first_began: float | None = None
     reasons: dict[Reason, int] = {}
+    spared: dict[Reason, int] = {}
+    """Of those attempts, the ones that were restored from memory."""
     standing: list[Event] = []
     """In order: the newest of each routine kind, and all of every other kind."""
     undoings: list[Undoing] = []
 
     def with_entries(self, entries: Iterable[JournalEntry]) -> "Summary":
-        copies = {"reasons": {**self.reasons}, "standing": [*self.standing], "undoings": [*self.undoings]}
-        summary = self.model_copy(update=copies)
+        summary = self.model_copy(update={name: copy(value) for name, value in self})
         for entry in entries:
             summary.entries += 1
             if entry.generation >= summary.generation:
@@ -80,7 +84,12 @@ class Summary(BaseModel):
                 self.first_began = event.time if self.first_began is None else self.first_began
                 self.reasons[event.reason] = self.reasons.get(event.reason, 0) + 1
             case Restored():
-                self.undoings.append(Undoing(event.attempt - 1, event.step, self.event_count))
+                self.undoings.append(
+                    Undoing(event.attempt - 1, event.step, self.event_count, event.saved_step)
+                )
+                began = next((one for one in self.standing if isinstance(one, AttemptBegan)), None)
+                if began and event.restored_from == "memory":
+                    self.spared[began.reason] = self.spared.get(began.reason, 0) + 1
             case Rewound():
                 self.undoings.append(Undoing(event.attempt, event.step, self.event_count))
             case RunEnded():
@@ -162,6 +171,10 @@ class History:
         """How many began for one of these reasons."""
         return sum(self.summary.reasons.get(reason, 0) for reason in reasons)
 
+    def count_spared(self, *reasons: Reason) -> int:
+        """How many of them were restored from memory."""
+        return sum(self.summary.spared.get(reason, 0) for reason in reasons)
+
     @property
     def amendments(self) -> list[Event]:
         """Every event but the beginnings, restores and ends."""
@@ -212,15 +225,22 @@ class History:
         """A step of which the run is known to have had a checkpoint, and which it has not gone back past."""
         step = 0
         for event in self.summary.standing:
-            if isinstance(event, Restored | Rewound | Adopted):
+            if isinstance(event, Restored):
+                step = event.durable_step
+            elif isinstance(event, Rewound | Adopted):
                 step = event.step
             elif isinstance(event, RunEnded):
                 step = max(step, event.step)
         return step
 
     def on_lineage(self, attempt: int, step: int) -> bool:
-        """Whether what `attempt` did at `step` is still the run. This decides for checkpoints and metrics."""
+        """Whether what `attempt` did at `step` is still the run. This decides for copies and metrics."""
         return step <= self.horizon(attempt)
+
+    def saved_on_lineage(self, attempt: int, step: int) -> bool:
+        """The same for a checkpoint. One that was not committed by the next restore never counts."""
+        attempts, horizons = self._saved_horizons
+        return step <= horizons[bisect_left(attempts, attempt)]
 
     def horizon(self, attempt: int) -> float:
         """The last step of `attempt` that nothing later has undone; infinite if none has been."""
@@ -237,9 +257,21 @@ class History:
 
     @cached_property
     def _horizons(self) -> tuple[list[int], list[float]]:
-        undoings = sorted(self.summary.undoings)
-        lowest = accumulate((one.step for one in reversed(undoings)), min, initial=math.inf)
-        return [one.attempt for one in undoings], [*lowest][::-1]
+        return _lowest_from_each((one.attempt, one.step) for one in self.summary.undoings)
+
+    @cached_property
+    def _saved_horizons(self) -> tuple[list[int], list[float]]:
+        return _lowest_from_each(
+            (one.attempt, one.step if one.saved_step is None else one.saved_step)
+            for one in self.summary.undoings
+        )
+
+
+def _lowest_from_each(undone: Iterable[tuple[int, int]]) -> tuple[list[int], list[float]]:
+    """The attempts in order, and for each the lowest step that it or a later one was undone to."""
+    ordered = sorted(undone)
+    lowest = accumulate((step for _, step in reversed(ordered)), min, initial=math.inf)
+    return [attempt for attempt, _ in ordered], [*lowest][::-1]
 
 
 def _slice(entries: Sequence[JournalEntry], start: int, stop: int) -> Sequence[JournalEntry]:

@@ -1,9 +1,9 @@
-"""Many requests to storage at once."""
+"""Work on other threads: many requests to storage at once, or one job in the background."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -41,6 +41,20 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int) ->
     if failures:
         raise failures[0]
     return results  # type: ignore[return-value]
+
+
+def in_background(work: Callable[[], R], name: str) -> Future[R]:
+    """On a daemon thread, so that a worker whose peer died can exit without waiting on a collective."""
+    future: Future[R] = Future()
+    threading.Thread(target=fulfil, args=(future, work), name=name, daemon=True).start()
+    return future
+
+
+def fulfil(future: Future[R], work: Callable[[], R]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def cpu_seconds() -> float:

@@ -26,6 +26,17 @@ class Notice(BaseModel):
     time: float = Field(default_factory=time.time)
 
 
+class Copying(BaseModel):
+    """How the state is being copied to memory."""
+
+    every: Count | None
+    """The steps from one copy to the next. None if none are made."""
+    twins: bool = False
+    """Whether another node holds each copy too."""
+    detail: str = ""
+    """Why not after every step."""
+
+
 class Progress(Stored):
     """Each attempt has a file of its own, so one that has been replaced cannot hide its successor."""
 
@@ -42,6 +53,7 @@ class Progress(Stored):
     mfu: float | None = None
     """Of its last step that had one."""
     peak_memory_bytes: Count | None = None
+    copying: Copying | None = None
     step_seconds: Amount = 0.0
     eval_seconds: Amount = 0.0
     save_seconds: Amount = 0.0

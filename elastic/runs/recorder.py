@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Literal, Self
 
 from elastic.encoding import escape_stray_bytes
 from elastic.errors import DamagedRunError, ElasticError
 from elastic.runs.formats import finite
-from elastic.runs.progress import Notice, Progress, write_progress
+from elastic.runs.progress import Copying, Notice, Progress, write_progress
 from elastic.runs.run import Run
 from elastic.runs.segments import Row, Segment, list_segments, merge_segments, write_segment
 
@@ -38,6 +39,8 @@ class Recorder:
         self._recent: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=_RECENT_STEPS + 1)
         self._unwritten: list[Row] = []
         self._batch: list[Row] = []
+        self._last_written: list[Row] = []
+        """The lines of the newest step in storage, to which more may be added."""
         self._flushes = 0
         self._untidy_from = max(0, attempt - _ATTEMPTS_TIDIED)
         self._state_lock = threading.Lock()
@@ -72,6 +75,21 @@ class Recorder:
                 progress.step, progress.loss = row["step"], row.get("loss")
                 self._recent.append((time.monotonic(), self._recent[-1][1] + (row.get("tokens") or 0)))
 
+    def unflushed(self) -> list[Row]:
+        """Every line of each step that has a line which may not be in storage."""
+        with self._state_lock:
+            lines = [*self._batch, *self._unwritten]
+            return [one for one in self._last_written if lines and one["step"] == lines[0]["step"]] + lines
+
+    def carry_over(self, lines: Iterable[Row]) -> None:
+        """Store what the attempt before left `unflushed`. Call it before the first step."""
+        with self._state_lock:
+            self._unwritten += lines
+
+    def copying(self, copying: Copying) -> None:
+        with self._state_lock:
+            self._progress.copying = copying
+
     def notice(self, text: str, level: Literal["info", "warning"] = "info") -> None:
         with self._state_lock:
             number = self._notices[-1].number + 1 if self._notices else 1
@@ -87,7 +105,7 @@ class Recorder:
             self._write_batch()
 
     def close(self) -> None:
-        """Raises nothing: rows that a checkpoint covers were flushed before it, and the rest are replayed."""
+        """Raises nothing: rows that a checkpoint covers were flushed before it, and the rest are redone."""
         if self._closed.is_set():
             return
         self._closed.set()
@@ -102,7 +120,10 @@ class Recorder:
         if self._batch:
             number = self._flushes + 1
             write_segment(self._folder, Segment(self._attempt, number, number), self._batch)
-            self._flushes, self._batch = number, []
+            with self._state_lock:
+                lines, newest = [*self._last_written, *self._batch], self._batch[-1]["step"]
+                self._last_written = [line for line in lines if line["step"] == newest]
+                self._flushes, self._batch = number, []
 
     def _keep_writing(self) -> None:
         tick = _LOCAL_TICK if self._folder.local_path else _OBJECT_TICK

@@ -1,8 +1,10 @@
 """What the loop needs from whatever runs it: Ray Train, or plain `torch.distributed`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from elastic.checkpoint.memory.node import Memory
 from elastic.checkpoint.offer import Commit, Offer
 
 Phase = Literal[
@@ -16,19 +18,22 @@ Phase = Literal[
     "save.shard_written",
     "save.shards_gathered",
     "save.committed",
+    "copy.begin",
+    "copy.sealed",
+    "copy.done",
     "delete.uncommitted",
     "delete.done",
     "rollback.decided",
     "rollback.recorded",
 ]
-"""Points that a worker passes. Those under `save.` and `delete.` are passed in the background."""
+"""Points that a worker passes. Those under `save.`, `copy.` and `delete.` are passed in the background."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an attempt ended when nothing failed. All up to `step` is durable."""
+    """How an attempt ended when nothing failed. All up to `step` is durable, unless it was handed over."""
 
-    kind: Literal["finished", "paused", "rolled_back"]
+    kind: Literal["finished", "paused", "rolled_back", "handed_over"]
     step: int
     detail: str = ""
 
@@ -39,11 +44,18 @@ class Host(Protocol):
     @property
     def node_id(self) -> str: ...
 
+    @property
+    def memories(self) -> Mapping[str, Memory]:
+        """The memory that outlives the workers, by node. With none, no copies are made."""
+
     def offer(self) -> Offer:
         """What to restore. Only rank 0 asks."""
 
     def wants_pause(self) -> bool:
         """Whether to save and return. Asked every step, so it must not block; one rank's yes is enough."""
+
+    def wants_handover(self) -> bool:
+        """As `wants_pause`, when another attempt follows at once and can take the state from memory."""
 
     def report(self, commit: Commit) -> None:
         """Told of each commit, on the training thread of every rank, in the same order.

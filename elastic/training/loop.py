@@ -51,19 +51,19 @@ class Loop:
             step += 1
             with self.around_step(step):
                 result = self._train(step)
-            pause, writing, time_to_save = result.flags
+            pause, hand_over, writing, time_to_save = result.flags
             if divergence := self._watch(step, result):
                 return self._roll_back(step, divergence)
             self.callbacks.after_step()
             score, verdict = self._evaluate(step)
+            pause = pause or (hand_over and not self.checkpointer.copies.are_made())
             due = self.cadence.saves(step) or self.callbacks.wants_save or (time_to_save and not writing)
             if due or verdict.enters_best or pause or self._is_last(step):
                 self._save(step, score, verdict)
-            elif not writing:
-                self.checkpointer.finish(step)
-            if pause and not self._is_last(step):
-                self.checkpointer.finish(step)
-                return Outcome("paused", step)
+            else:
+                self.checkpointer.pass_by(step, writing, must_copy=hand_over)
+            if (pause or hand_over) and not self._is_last(step):
+                return self._leave(step, pause)
         self.checkpointer.finish(step)
         return Outcome("finished", step, self._why_end_early(step) if step < self.timeline.total else "")
 
@@ -77,10 +77,10 @@ class Loop:
             return f"no better {self.scoreboard.metric} in {self.patience} evaluations"
         return self.callbacks.stop_at(step)
 
-    def _flags(self) -> tuple[bool, bool, bool]:
+    def _flags(self) -> tuple[bool, bool, bool, bool]:
         """They ride on the step's all-reduce, so all ranks act at the same step. The clock is rank 0's."""
         time_to_save = self.ranks.leads and self.cadence.time_to_save(time.time())
-        return self.host.wants_pause(), self.checkpointer.writing, time_to_save
+        return self.host.wants_pause(), self.host.wants_handover(), self.checkpointer.writing, time_to_save
 
     def _train(self, step: int) -> StepResult:
         self.host.reached("step", step)
@@ -136,6 +136,12 @@ class Loop:
         began = time.perf_counter()
         self.checkpointer.begin(step, score, verdict.ranked)
         self._record(step, save_seconds=time.perf_counter() - began)
+
+    def _leave(self, step: int, pause: bool) -> Outcome:
+        """A handover does not wait for storage: the next attempt makes again the save that is in flight."""
+        if pause:
+            self.checkpointer.finish(step)
+        return Outcome("paused" if pause else "handed_over", step)
 
     def _roll_back(self, step: int, divergence: Divergence) -> Outcome:
         self.checkpointer.finish(step)

@@ -4,7 +4,8 @@ import torch
 
 from elastic.checkpoint.catalog import Checkpoint
 from elastic.checkpoint.digest import partial_digest, state_digest
-from elastic.checkpoint.load import load
+from elastic.checkpoint.load import CheckpointReader, RangeReader
+from elastic.checkpoint.manifest import Contents
 from elastic.checkpoint.pieces import Piece
 from elastic.ranks import Ranks
 from elastic.runs.storage import Folder
@@ -57,10 +58,13 @@ class TrainingState:
 
     def read(self, checkpoint: Checkpoint, copy: Folder | None) -> None:
         """Read this rank's ranges. It takes no collective, so ranks can fail apart and agree afterwards."""
-        self.base = checkpoint.manifest.base
-        load(checkpoint, self.pieces(), copy=copy)
-        self.optimizer.updates = int(checkpoint.manifest.optimizer["updates"])
-        self.scaler.restore(checkpoint.manifest.optimizer)
+        self.read_from(CheckpointReader(checkpoint, copy), checkpoint.manifest)
+
+    def read_from(self, reader: RangeReader, contents: Contents) -> None:
+        self.base = contents.base
+        reader.load(self.pieces())
+        self.optimizer.updates = int(contents.optimizer["updates"])
+        self.scaler.restore(contents.optimizer)
 
     def adopt(self) -> None:
         """Make what every rank has read the working model."""

@@ -24,6 +24,8 @@ from elastic.training.policy.guard import Guard, GuardHistory
 from elastic.training.policy.rollback import record_rollback
 from elastic.training.policy.scores import Scoreboard, Standing
 from elastic.training.resume.checkpointer import Checkpointer
+from elastic.training.resume.copies import Copies
+from elastic.training.resume.from_memory import MemoryRestorer
 from elastic.training.resume.probe import Prober
 from elastic.training.resume.restore import Restorer
 from elastic.training.run_state import RunState
@@ -49,7 +51,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     prober = Prober(Evaluator(task, runner, ranks), task.shorten(feed.sample(SampleRef(0, 0, 0))), device)
 
     host.reached("restore", 0)
-    restorer = Restorer(config, state, prober, catalog, ranks)
+    restorer = Restorer(config, state, prober, catalog, ranks, MemoryRestorer(state, run, host, ranks))
     start = restorer.restore(ranks.by_leader(host.offer))
     restorer.record(start, writer, host.node_id)
     history = ranks.by_leader(run.history)
@@ -65,11 +67,20 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     warnings += [] if start.step else doubts(config, timeline.total, job.steps_per_epoch)
     with _recording(ranks, run, writer, start.step, timeline.total, warnings) as recorder:
         callbacks = CallbackRunner(job.callbacks, run_state, ranks, recorder)
-        place = (start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size)
-        callbacks.start(Context(*place, task, state.model, partial(host.reached, "evaluate")))
         saver = AsyncSaver(catalog, writer, job.files(), recorder, host.reached)
+        copies = Copies(
+            config.checkpoint.copy_every,
+            state,
+            cadence,
+            host,
+            writer.attempt,
+            recorder,
+            start.step,
+            restorer.memory.release,
+        )
         checkpointer = Checkpointer(
             saver,
+            copies,
             state,
             run_state,
             guard,
@@ -81,7 +92,10 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
             start.name,
             callbacks.after_save,
         )
-        with closing(Prefetcher(task, feed, ranks, device)) as inputs:
+        with closing(copies), closing(Prefetcher(task, feed, ranks, device)) as inputs:
+            restorer.catch_up(start, checkpointer, recorder)
+            place = (start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size)
+            callbacks.start(Context(*place, task, state.model, partial(host.reached, "evaluate")))
             outcome = Loop(
                 host=host,
                 ranks=ranks,
@@ -99,6 +113,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 callbacks=callbacks,
                 recorder=recorder,
             ).run(start.step)
+            copies.finish()
         callbacks.end(outcome)
     if outcome.kind == "finished":
         NodeCopy(run).discard()

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import ray.exceptions
 
@@ -53,7 +54,10 @@ class Attempt:
     stop: StopRequests
     lease: Lease
     log: RunLog
+    must_save: bool = False
+    """Only memory holds the last steps, so a stop waits for the workers to start."""
     _planned: tuple[Reason, str] | None = None
+    _asked: Literal["handover", "save"] | None = None
 
     def watch(self) -> Ending:
         """Returns once the workers have ended, or have been told to."""
@@ -72,7 +76,7 @@ class Attempt:
 
     def _await_ending(self) -> Ending:
         group, began = self.group, time.monotonic()
-        surveyed, shown, paused, echo_since = began, False, False, 0.0
+        surveyed, shown, echo_since = began, False, 0.0
         while True:
             group.changed.wait(_TICK_SECONDS)
             group.changed.clear()
@@ -103,16 +107,22 @@ class Attempt:
             if now - surveyed >= _SURVEY_SECONDS:
                 surveyed = now
                 self._plan_ahead(now)
+            if self.stop.at_once:
+                return Ending()
             if not group.heartbeats:
-                if self.stop.cause or self.fleet.draining(self.nodes):
+                if (self.stop.cause and not self.must_save) or self.fleet.draining(self.nodes):
                     return Ending()
                 if failure := self._failure_to_start(now - began):
                     return Ending(failure=failure)
-            elif self.stop.at_once:
-                return Ending()
-            elif (self.stop.cause or self._planned) and not paused:
-                paused = True
-                group.pause()
+            elif self.stop.cause or self._planned:
+                self._ask_to_leave()
+
+    def _ask_to_leave(self) -> None:
+        """A handover becomes a save if the next attempt ceases to be sure."""
+        handover = not self.stop.cause and self.fleet.can_hand_over(self.nodes)
+        if self._asked is None or (self._asked == "handover" and not handover):
+            self._asked = "handover" if handover else "save"
+            self.group.pause(handover=handover)
 
     def _plan_ahead(self, now: float) -> None:
         self.fleet.survey()

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import ray
@@ -55,10 +56,11 @@ class Group:
 
         threading.Thread(target=fit, name=RAY_THREAD, daemon=True).start()
 
-    def pause(self) -> None:
+    def pause(self, *, handover: bool) -> None:
+        """Have the workers return after their step, with a save or with only a copy in memory."""
         self._brisk_until = time.monotonic() + 5 * _BRISK_FOR_SECONDS
         for worker in self.workers:
-            worker.call(request_pause)
+            worker.call(partial(request_pause, handover))
 
     def positions(self) -> dict[int, Position]:
         """Those of the workers that answer in time."""

@@ -19,7 +19,7 @@ from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
-from elastic.cluster.policy.retries import Failure, Retries
+from elastic.cluster.policy.retries import OF_MACHINES, Failure, Retries
 from elastic.cluster.policy.sizes import Growth
 from elastic.cluster.policy.strikes import Strikes
 from elastic.cluster.worker.gates import GATES_VARIABLE
@@ -33,7 +33,7 @@ from elastic.errors import (
     LeaseLostError,
     StorageError,
 )
-from elastic.runs.events import Reason, RunEnded
+from elastic.runs.events import Reason, Restored, RunEnded
 from elastic.runs.preparation import PreparationStoppedError
 from elastic.runs.progress import set_waiting
 from elastic.training.driver import Driver
@@ -41,7 +41,6 @@ from elastic.training.setup.job import Job
 
 _FIRST_ARRIVALS_SECONDS = 60
 """At the start, how long nodes that are still warming up are waited for, rather than grown into later."""
-_SIGNS_OF_A_VANISHED_NODE = ("lost", "node_lost", "peer", "link", "ray", "hang")
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,6 +66,8 @@ class Supervisor:
     """The most workers that the run could use."""
     _size: int = 0
     _waiting: str | None = None
+    _unsaved: bool = False
+    """Whether the last attempt left steps that only the copies in memory hold."""
 
     def run(self) -> None:
         """Until the run is recorded as finished or stopped. Anything else is raised."""
@@ -85,8 +86,10 @@ class Supervisor:
     def _attempts(self) -> RunEnded:
         reason, detail = self._persist(self.driver.first_reason), ""
         while nodes := self._await_room():
+            last_chance = bool(self.stop.cause)
             ending = self._attempt(nodes, reason, detail)
             outcome, failure = ending.outcome, ending.failure
+            self._unsaved = not last_chance and self._leaves_unsaved(ending)
             if outcome and outcome.kind == "finished":
                 return RunEnded(state="finished", step=outcome.step, detail=outcome.detail)
             if outcome and outcome.kind == "rolled_back":
@@ -102,6 +105,14 @@ class Supervisor:
         step = self._persist(self.train_run.keeper.durable_step)
         return RunEnded(state="stopped", step=step, detail=f"stopped by {self.stop.cause}")
 
+    def _leaves_unsaved(self, ending: Ending) -> bool:
+        if ending.outcome:
+            return ending.outcome.kind == "handed_over"
+        if ending.failure:
+            copies = self.driver.job.config.checkpoint.copy_every != "never"
+            return copies and ending.failure.kind in OF_MACHINES
+        return self._unsaved
+
     def _attempt(self, nodes: list[str], reason: Reason, detail: str) -> Ending:
         job, size = self.driver.job, len(nodes)
         writer = self._persist(lambda: self.driver.begin_attempt(size, reason, detail))
@@ -111,8 +122,9 @@ class Supervisor:
         self._size = size
         self.fleet.hold(nodes)
         group = Group(size, job.config.cluster)
+        gates, memories = os.environ.get(GATES_VARIABLE), self.agents.lend_memory(nodes)
         group.start(
-            Assignment(cloudpickle.dumps(job), self.shipment, writer, os.environ.get(GATES_VARIABLE)),
+            Assignment(cloudpickle.dumps(job), self.shipment, writer, gates, memories),
             self.train_run,
             Placement(nodes, self.fleet.barrier_node(nodes), self.fleet.worker),
         )
@@ -128,6 +140,7 @@ class Supervisor:
             self.stop,
             self.driver.lease,
             self.log,
+            must_save=self._unsaved,
         ).watch()
         if not group.workers:
             self.fleet.hold([])  # They never got their room, so it may be someone else's now.
@@ -141,7 +154,7 @@ class Supervisor:
         return ending
 
     def _await_room(self) -> list[str]:
-        """A node for each worker; none if asked to stop."""
+        """A node for each worker. If asked to stop: none, unless there is something to save and room now."""
         first, began = not self._size, time.monotonic()
         while not self.stop.cause:
             if self.driver.lease.lost:
@@ -160,7 +173,7 @@ class Supervisor:
                 self.fleet.hold([])  # By now Ray's counts show our old room as free.
                 self._say(self.fleet.shortfall())
             self.agents.await_answer(0.25)
-        return []
+        return self.fleet.placement() if self._unsaved and not self.stop.at_once else []
 
     def _mended(self, failure: Failure) -> Failure:
         """Damaged tokens end the run only if they cannot be made again. They count as a fault of storage."""
@@ -179,7 +192,9 @@ class Supervisor:
 
     def _back_off(self, failure: Failure) -> None:
         with contextlib.suppress(StorageError):
-            if self.retries.note_progress(self.train_run.keeper.durable_step()):
+            saved = self.retries.note_progress(self.train_run.keeper.durable_step())
+            restored = self.driver.run.history().last(Restored)
+            if (restored and self.retries.note_recovery(restored.oldest_step)) or saved:
                 self.strikes.note_progress()
         verdict = self.retries.judge(failure, avoidable=self._blame(failure.node_id))
         if isinstance(verdict, ElasticError):
@@ -225,7 +240,7 @@ class Supervisor:
 
 def _is_preemption(ending: Ending) -> bool:
     """A node that was announced as going, and went before the save was done."""
-    vanished = ending.failure is not None and ending.failure.kind in _SIGNS_OF_A_VANISHED_NODE
+    vanished = ending.failure is not None and ending.failure.kind in OF_MACHINES
     return vanished and ending.planned is not None and ending.planned[0] == "preempted"
 
 

@@ -1,6 +1,7 @@
 """The driver's hand on each node that it may use.
 
-Starting it warms the node's fork server, and it keeps that alive. It dies with the driver.
+Starting it warms the node's fork server, and it keeps that alive. It holds the workers' copies in memory,
+and dies with the driver.
 """
 
 import itertools
@@ -9,10 +10,12 @@ import os
 import sys
 import threading
 import time
+from typing import Any
 
 import psutil
 import ray
 
+from elastic.checkpoint.memory.node import NodeMemory
 from elastic.cluster.adapter.core import drain_node
 from elastic.cluster.nodes import stacks
 from elastic.cluster.nodes.storage_mark import StorageMark
@@ -31,6 +34,7 @@ class NodeAgent:
     def __init__(self, cluster: ClusterConfig, cwd: str, has_workers: bool) -> None:
         enter_directory(cwd)
         self._has_workers = has_workers
+        self._memory = NodeMemory()
         self._raylet = psutil.Process(int(os.environ.get(PARENT_VARIABLE, os.getppid())))
         if cluster.spot_notices and has_workers:
             threading.Thread(target=_drain_on_notice, args=(cluster,), daemon=True).start()
@@ -51,6 +55,9 @@ class NodeAgent:
     def is_well(self) -> bool:
         """A process outlives its raylet by a moment, in which the node would seem usable."""
         return is_alive(self._raylet)
+
+    def use_memory(self, method: str, *arguments: object) -> Any:
+        return getattr(self._memory, method)(*arguments)
 
     def take_stack(self, pid: int) -> str:
         return stacks.take_stack(scratch_folder(), pid)

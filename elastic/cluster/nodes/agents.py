@@ -11,6 +11,7 @@ import ray
 
 from elastic.cluster.nodes.agent import NodeAgent
 from elastic.cluster.nodes.census import Node
+from elastic.cluster.nodes.memory import CONCURRENCY_GROUPS, RemoteMemory
 from elastic.cluster.nodes.ports import refusing
 from elastic.cluster.nodes.storage_mark import StorageMark
 from elastic.cluster.runtime import on_node
@@ -25,7 +26,7 @@ _STACK_SECONDS = 8.0
 _FAILED_STARTS_TO_GIVE_UP = 3
 
 _log = logging.getLogger(__name__)
-_RemoteAgent: Any = ray.remote(num_cpus=0)(NodeAgent)
+_RemoteAgent: Any = ray.remote(num_cpus=0, concurrency_groups=CONCURRENCY_GROUPS)(NodeAgent)
 
 
 @dataclass
@@ -41,6 +42,9 @@ class _Post:
     problem: str | None = None
     unshared: bool = False
     failed_starts: int = 0
+    lent: bool = False
+    """Whether workers may have left copies in its memory."""
+    listing: Any = None
 
     @property
     def answers(self) -> bool:
@@ -49,10 +53,20 @@ class _Post:
     def ask(self, question: Any) -> None:
         self.question, self.asked_at = question, time.monotonic()
 
+    def holds_copies(self) -> bool:
+        """Yes, until the agent has said that it holds none. It waits for no answer."""
+        if self.lent and self.listing is None:
+            self.listing = RemoteMemory(self.agent).ask("files")
+        elif self.lent and ray.wait([self.listing], timeout=0)[0]:
+            listing, self.listing, self.lent = self.listing, None, False
+            with contextlib.suppress(ray.exceptions.RayError):
+                self.lent = bool(ray.get(listing))
+        return self.lent
+
     def dismiss(self) -> None:
         if self.agent is not None:
             ray.kill(self.agent)
-        self.agent, self.question, self.ready = None, None, False
+        self.agent, self.question, self.ready, self.lent = None, None, False, False
 
     def leave_out(self, problem: str) -> None:
         self.problem = problem
@@ -77,10 +91,10 @@ class Agents:
         _await(self._posts.values(), timeout=0)
 
     def station(self, wanted: Mapping[str, bool]) -> None:
-        """Keep agents on these nodes alone. The value says whether workers may run there."""
+        """Keep agents on these nodes, and where copies lie. The value says whether workers may run there."""
         for node_id, post in self._posts.items():
             silence = time.monotonic() - post.asked_at
-            if node_id not in wanted:
+            if node_id not in wanted and not post.holds_copies():
                 post.dismiss()
             elif post.agent is None and silence >= _RESPAWN_SECONDS * 2 ** min(post.failed_starts, 5):
                 options = {"label_selector": on_node(node_id), "runtime_env": dict(self._runtime_env)}
@@ -153,12 +167,24 @@ class Agents:
                 stacks[rank] = ray.get(call, timeout=0)
         return {rank: stack for rank, stack in stacks.items() if stack}
 
+    def lend_memory(self, nodes: Iterable[str]) -> dict[str, RemoteMemory]:
+        """For an attempt on these nodes: their memory, and that of the others that may hold copies."""
+        posts = {at: post for at, post in self._posts.items() if post.ready}
+        for node_id in (taking_part := posts.keys() & set(nodes)):
+            posts[node_id].lent, posts[node_id].listing = True, None
+        return {
+            at: RemoteMemory(post.agent)
+            for at, post in posts.items()
+            if at in taking_part or (post.lent and post.answers)
+        }
+
     def end_worker(self, node_id: str, pid: int) -> None:
         if agent := self._on(node_id):
             agent.end_worker.remote(pid)
 
     def close(self) -> None:
-        self.station({})
+        for post in self._posts.values():
+            post.dismiss()
 
     def _on(self, node_id: str) -> Any:
         post = self._posts.get(node_id)

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from elastic.checkpoint.memory.twins import survives
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.census import Census, Node
 from elastic.cluster.policy.sizes import Room, largest_size, place, slots, worker_resources
@@ -52,6 +53,11 @@ class Fleet:
     def barrier_node(self, nodes: Sequence[str]) -> str:
         """Ray starts nothing new on a draining node, though a driver there may have minutes left."""
         return nodes[0] if self._census.home in self._draining else self._census.home
+
+    def can_hand_over(self, nodes: Sequence[str]) -> bool:
+        """Whether another attempt can follow at once, from copies that outlast the nodes that are going."""
+        stays = self._census.home not in self._draining  # The copies go with the driver.
+        return stays and survives(nodes, self._draining) and bool(self.placement())
 
     def can_do_without(self, node_id: str) -> bool:
         """Nodes that have no agent yet count too: they get one once this node is shunned."""

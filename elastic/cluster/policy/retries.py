@@ -15,6 +15,8 @@ Kind = Literal[
 ]
 """In order of how well each explains the others: a `peer` failure only says that another rank has gone."""
 _ORDER: tuple[Kind, ...] = get_args(Kind)
+OF_MACHINES: tuple[Kind, ...] = ("lost", "node_lost", "peer", "link", "ray", "hang")
+"""Those that a machine which vanishes can cause."""
 _REASONS: dict[Kind, Reason] = {
     "lost": "worker_lost",
     "peer": "worker_lost",
@@ -53,11 +55,11 @@ def backoff(failures: int) -> float:
 
 
 class Retries:
-    """The failure budget. It refills whenever the run's durable step moves forward."""
+    """The failure budget. It refills whenever the run moves forward."""
 
     def __init__(self, config: RunConfig, durable_step: int) -> None:
         self._config = config
-        self._durable_step = durable_step
+        self._durable_step = self._recovered_step = durable_step
         self._since_progress: list[Failure] = []
         self._hub_outages = 0
 
@@ -69,9 +71,17 @@ class Retries:
         self._since_progress.clear()
         return True
 
+    def note_recovery(self, step: int) -> bool:
+        """An attempt went on from this step, saved or not. That excuses only the failures of machines."""
+        if step <= max(self._recovered_step, self._durable_step):
+            return False
+        self._recovered_step = step
+        self._since_progress = [one for one in self._since_progress if one.kind not in OF_MACHINES]
+        return True
+
     def note_rollback(self, durable_step: int) -> None:
         """The run went back on purpose, so the ground it covers next is new."""
-        self._durable_step = durable_step
+        self._durable_step = self._recovered_step = durable_step
         self._since_progress.clear()
 
     def judge(self, failure: Failure, *, avoidable: bool = False) -> float | ElasticError:

@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import ray
 import ray.train
 import ray.train.health
 
+from elastic.checkpoint.memory.node import Memory
 from elastic.checkpoint.offer import Commit, Offer
 from elastic.cluster.nodes.stacks import offer_stack
 from elastic.cluster.policy.hangs import Heartbeat, PhaseTimer
@@ -25,7 +27,7 @@ from elastic.cluster.worker.shipping import Shipment
 from elastic.runs.writer import Writer
 from elastic.training.host import Outcome, Phase
 
-_pause = threading.Event()
+_pause, _handover = threading.Event(), threading.Event()
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,20 @@ class Assignment:
     shipment: Shipment
     writer: Writer
     gates: str | None
+    memories: Mapping[str, Memory]
 
 
-def request_pause() -> None:
+def request_pause(handover: bool) -> None:
     """The driver calls this in each worker, beside the training thread."""
-    _pause.set()
+    (_handover if handover else _pause).set()
 
 
 class RayHost:
-    def __init__(self, attempt: int, gates: str | None) -> None:
+    def __init__(self, attempt: int, gates: str | None, memories: Mapping[str, Memory]) -> None:
         self._attempt = attempt
         self.rank: int = ray.train.get_context().get_world_rank()
         self.node_id: str = ray.get_runtime_context().get_node_id()
+        self.memories = memories
         self._gates = Path(gates) if gates else None
         self._training_thread = threading.get_ident()
         self._timer = PhaseTimer()
@@ -62,6 +66,9 @@ class RayHost:
     def wants_pause(self) -> bool:
         return _pause.is_set()
 
+    def wants_handover(self) -> bool:
+        return _handover.is_set()
+
     def report(self, commit: Commit) -> None:
         checkpoints.report(commit)
 
@@ -76,7 +83,8 @@ class RayHost:
 
     def _pass_gate(self, folder: Path, phase: Phase, step: int, in_foreground: bool) -> None:
         def yields() -> bool:
-            return phase == "step" and _pause.is_set()  # The ranks agree on a pause within a step.
+            # The ranks agree on leaving within a step.
+            return phase == "step" and (self.wants_pause() or self.wants_handover())
 
         def keep_waiting() -> bool:
             with self._lock:
@@ -100,7 +108,7 @@ def _publish(heartbeat: Heartbeat) -> None:
 
 
 def run_worker(assignment: Assignment) -> Outcome:
-    host = RayHost(assignment.writer.attempt, assignment.gates)
+    host = RayHost(assignment.writer.attempt, assignment.gates, assignment.memories)
     try:
         offer_stack(scratch_folder())
         _publish(PhaseTimer().heartbeat)

@@ -16,6 +16,7 @@ from elastic.data.prepare import Progress
 from elastic.data.prepared import PreparedSet
 from elastic.operations.batches import ShownSample, show_sample
 from elastic.operations.check.activations import peak_activation_bytes
+from elastic.operations.check.copies import CopyPlan, copy_warnings, plan_copies
 from elastic.operations.check.estimates import (
     Disk,
     Memory,
@@ -73,6 +74,7 @@ class Preflight(BaseModel):
     even_workers: list[int]
     """The numbers of workers at which none is ever idle."""
     memory: Memory
+    copies: CopyPlan
     disk: Disk
     sample: ShownSample
     warnings: list[str]
@@ -95,6 +97,8 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
     ]
     warnings += try_a_step(task, feed.sample(first), size)
     memory = _memory(task, feed, size, warnings)
+    copies = plan_copies(config, size, memory)
+    warnings += copy_warnings(copies, memory)
     disk = Disk(
         checkpoint_bytes=state_bytes(config, size) + sum(map(len, job.files().values())),
         checkpoints=most_checkpoints(config, steps),
@@ -122,6 +126,7 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
             n for n in range(1, config.train.micro_batches + 1) if config.train.micro_batches % n == 0
         ],
         memory=memory,
+        copies=copies,
         disk=disk,
         sample=show_sample(task, job.data, feed, first, 0),
         warnings=warnings,

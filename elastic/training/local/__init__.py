@@ -39,5 +39,6 @@ def attempt_locally(job: Job, workers: int, host: LocalHost) -> Outcome:
         writer = driver.begin_attempt(workers, driver.first_reason())
         outcome = run_on_ranks(partial(run_worker, job, writer, host), workers)[0]
         driver.end_attempt(writer, outcome.detail)
-        driver.end_run("finished" if outcome.kind == "finished" else "stopped", outcome.step, outcome.detail)
+        step = driver.keeper.durable_step() if outcome.kind == "handed_over" else outcome.step
+        driver.end_run("finished" if outcome.kind == "finished" else "stopped", step, outcome.detail)
     return outcome

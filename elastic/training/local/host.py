@@ -2,10 +2,12 @@
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import torch.distributed as dist
 
+from elastic.checkpoint.memory.node import Memory
 from elastic.checkpoint.offer import Commit, Offer
 from elastic.checkpoint.retention import Keeper
 from elastic.errors import ConfigError
@@ -20,6 +22,8 @@ class LocalHost:
     """Follows one rank through the loop, and inflicts the faults. Subclass it to watch or to pause a run."""
 
     node_id = "local"
+    memories: Mapping[str, Memory] = MappingProxyType({})
+    """None, since nothing here restarts the workers."""
 
     def __init__(self, faults: Sequence[Fault] = ()) -> None:
         for fault in faults:
@@ -29,6 +33,9 @@ class LocalHost:
 
     def wants_pause(self) -> bool:
         return self._pause
+
+    def wants_handover(self) -> bool:
+        return False
 
     def report(self, commit: Commit) -> None:
         """Told of each commit."""
@@ -46,6 +53,7 @@ class _KeepingHost:
 
     def __init__(self, host: LocalHost, run: Run, writer: Writer) -> None:
         self.node_id, self.wants_pause = host.node_id, host.wants_pause
+        self.memories, self.wants_handover = host.memories, host.wants_handover
         self._host, self._writer = host, writer
         # On other ranks it never begins an attempt, and so does nothing.
         self.keeper = Keeper(run, host.reached)

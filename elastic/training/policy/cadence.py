@@ -1,7 +1,7 @@
 """When evaluations and saves are due. Time comes in as an argument."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from elastic.config.schema import RunConfig
 from elastic.config.training import duration_seconds
@@ -27,7 +27,8 @@ class Cadence:
         self, config: RunConfig, ends_epoch: Callable[[int], bool], history: History, now: float
     ) -> None:
         self._config, self._ends_epoch = config, ends_epoch
-        self._failures = history.count_attempts(*_UNANNOUNCED)
+        self._failures = history.count_attempts(*_UNANNOUNCED) - history.count_spared(*_UNANNOUNCED)
+        """Those that the copies in memory did not make good, and so those that saves are for."""
         self._first_began = history.first_began or now
         self._last_save = now
         self._cost: float | None = None
@@ -59,6 +60,14 @@ class Cadence:
         """What a save took from training, and how long it was in flight."""
         self._write = write
         self._cost = seconds if self._cost is None else (self._cost + seconds) / 2
+
+    def clock(self) -> dict[str, float]:
+        """What an attempt that is restored from memory must know, or frequent restarts would never save."""
+        cost = {} if self._cost is None else {"cost": self._cost}
+        return {"last_save": self._last_save, "write": self._write, **cost}
+
+    def set_clock(self, clock: Mapping[str, float]) -> None:
+        self._last_save, self._write, self._cost = clock["last_save"], clock["write"], clock.get("cost")
 
     def _falls_on(self, every: int | str | None, step: int) -> bool:
         return step % every == 0 if isinstance(every, int) else every == "epoch" and self._ends_epoch(step)

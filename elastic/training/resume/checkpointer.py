@@ -13,6 +13,7 @@ from elastic.runs.writer import Writer
 from elastic.training.host import Host
 from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Guard
+from elastic.training.resume.copies import Copies
 from elastic.training.resume.probe import Prober
 from elastic.training.run_state import RunState
 from elastic.training.setup.model import ties
@@ -23,6 +24,7 @@ from elastic.training.step.evaluation import Score
 @dataclass
 class Checkpointer:
     saver: AsyncSaver
+    copies: Copies
     state: TrainingState
     run_state: RunState
     guard: Guard
@@ -35,6 +37,7 @@ class Checkpointer:
     """The checkpoint that the next one follows."""
     on_commit: Callable[[Commit], None]
     _blocked: float = 0.0
+    _saving: int | None = None
 
     @property
     def writing(self) -> bool:
@@ -73,18 +76,28 @@ class Checkpointer:
         """Wait for the save in flight, then copy the state. The rest happens in the background."""
         self.finish(step)
         self.host.reached("snapshot", step)
-        began, contents = time.perf_counter(), self.contents(step, score, ranked)
-        # The probe runs beside the write, unless both would only compete for the same CPU.
-        probe = self.prober.take() if self._on_cpu and not self.saver.uploads else None
-        self.saver.start(contents, self.state.pieces(), lambda: probe or self.prober.take())
-        self._blocked = time.perf_counter() - began
-        self.cadence.save_began(time.time())
+        self._begin(self.contents(step, score, ranked))
+
+    def begin_again(self, contents: Contents) -> None:
+        """Make the save that an earlier attempt began. The state must be that of its step."""
+        writer = self.writer
+        ours = {"attempt": writer.attempt, "generation": writer.generation, "parent": self.parent}
+        self._begin(contents.model_copy(update=ours))
+        self.settle()
+
+    def pass_by(self, step: int, writing: bool, *, must_copy: bool) -> None:
+        """End a step that is not saved. `writing` is whether any rank is still busy with an earlier save."""
+        if not writing:
+            self.finish(step)
+        if must_copy or self.copies.is_due(step):
+            self.copies.take(self.contents(step, None, ranked=False), self._saving)
 
     def settle(self) -> None:
         """Return once the state may be changed. On a GPU, this is where the copy holds training up."""
         began = time.perf_counter()
         self.saver.settle()
         self._blocked += time.perf_counter() - began
+        self.copies.settle()
 
     def finish(self, step: int) -> None:
         """Wait for the save in flight, if there is one, and report it. Every rank must call this together."""
@@ -93,9 +106,18 @@ class Checkpointer:
         if self.saver.writing:
             self.host.reached("wait_for_save", step)
         saved = self.saver.finish()
-        self.parent = saved.name
+        self.parent, self._saving = saved.name, None
         # On a CPU, the background work takes its time from training.
         self.cadence.save_cost(self._blocked + saved.cpu_seconds * self._on_cpu, saved.seconds)
         commit = Commit.of(saved.name, saved.contents)
         self.host.report(commit)
         self.on_commit(commit)
+
+    def _begin(self, contents: Contents) -> None:
+        began, self._saving = time.perf_counter(), contents.step
+        self.cadence.save_began(time.time())
+        taken = self.copies.take(contents, self._saving)
+        # The probe runs beside the write, unless both would only compete for the same CPU.
+        probe = self.prober.take() if self._on_cpu and not self.saver.uploads else None
+        self.saver.start(contents, self.state.pieces(), lambda: probe or self.prober.take(), taken)
+        self._blocked = time.perf_counter() - began

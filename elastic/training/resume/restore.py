@@ -1,11 +1,12 @@
-"""Filling the state at the start of an attempt: from the checkpoint on offer, or for a new run afresh."""
+"""Filling the state at the start of an attempt: from memory, from the checkpoint on offer, or afresh."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
 from elastic.checkpoint.catalog import Catalog, Checkpoint
-from elastic.checkpoint.manifest import Manifest
+from elastic.checkpoint.manifest import Contents, Manifest
 from elastic.checkpoint.node_copy import NodeCopy
 from elastic.checkpoint.offer import MANIFEST_GONE, Commit, Offer, no_sound_checkpoint
 from elastic.checkpoint.policy import ranked_score
@@ -13,7 +14,10 @@ from elastic.config.schema import RunConfig
 from elastic.errors import DamagedCheckpointError, ElasticError, RestoreMismatchError, TrainingFailedError
 from elastic.ranks import Ranks
 from elastic.runs.events import Restored, SetAside, Worker
+from elastic.runs.recorder import Recorder
 from elastic.runs.writer import Writer
+from elastic.training.resume.checkpointer import Checkpointer
+from elastic.training.resume.from_memory import MemoryRestorer, Route
 from elastic.training.resume.probe import Prober, mismatch
 from elastic.training.state import TrainingState
 
@@ -21,14 +25,27 @@ from elastic.training.state import TrainingState
 @dataclass
 class Start:
     checkpoint: Checkpoint | None = None
+    """The newest, whether or not the state was read from it."""
     scores: list[float] = field(default_factory=list)
     """The eval losses that compete for best, of this checkpoint and the older ones."""
     damaged: dict[str, str] = field(default_factory=dict)
     """The checkpoints that were passed over, and why."""
     warnings: list[str] = field(default_factory=list)
+    route: Route | None = None
+    """Set when the state comes from memory."""
+
+    @property
+    def contents(self) -> Contents | None:
+        if self.route:
+            return self.route.newest.record.contents
+        return self.checkpoint.manifest if self.checkpoint else None
 
     @property
     def step(self) -> int:
+        return self.contents.step if self.contents else 0
+
+    @property
+    def saved_step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
     @property
@@ -37,7 +54,7 @@ class Start:
 
     @property
     def run_state(self) -> dict[str, dict]:
-        return self.checkpoint.manifest.run_state if self.checkpoint else {}
+        return self.contents.run_state if self.contents else {}
 
 
 @dataclass(frozen=True)
@@ -47,9 +64,13 @@ class Restorer:
     prober: Prober
     catalog: Catalog
     ranks: Ranks
+    memory: MemoryRestorer
 
     def restore(self, offer: Offer) -> Start:
         """Every rank ends on the same checkpoint. A run that has had one never starts again from zero."""
+        if start := self._from_memory(offer):
+            return start
+        self.memory.release()
         name, older, damaged = offer.checkpoint, list(offer.older), dict(offer.damaged)
         while name:
             try:
@@ -69,10 +90,28 @@ class Restorer:
             raise no_sound_checkpoint(self.catalog.run.location, damaged)
         return self._start_afresh()
 
+    def catch_up(self, start: Start, checkpointer: Checkpointer, recorder: Recorder | None) -> None:
+        """Take over what the attempt that made the copies left undone."""
+        if not (route := start.route):
+            return
+        checkpointer.cadence.set_clock(route.newest.record.cadence)
+        if recorder:
+            recorder.carry_over(route.newest.record.rows)
+        if route.unsaved:
+            checkpointer.begin_again(route.unsaved.record.contents)
+            self.memory.read_newest(route)
+
     def record(self, start: Start, writer: Writer, node_id: str) -> None:
         """From here on, what earlier attempts did past the start is no longer the run."""
         workers = self.ranks.gather(Worker(rank=self.ranks.rank, pid=os.getpid(), node_id=node_id))
-        restored = Restored(attempt=writer.attempt, step=start.step, checkpoint=start.name, workers=workers)
+        restored = Restored(
+            attempt=writer.attempt,
+            step=start.step,
+            checkpoint=start.name,
+            workers=workers,
+            saved_step=start.saved_step if start.route else None,
+            owed_step=start.route.unsaved.copy.step if start.route and start.route.unsaved else None,
+        )
 
         def append() -> None:
             for name, cause in start.damaged.items():
@@ -80,6 +119,23 @@ class Restorer:
             self.catalog.run.append(restored, writer.generation)
 
         self.ranks.by_leader(append)
+
+    def _from_memory(self, offer: Offer) -> Start | None:
+        """Not while the newest checkpoint is known to be damaged: going back is what makes it again."""
+        if offer.damaged or not self.memory.has_copies():
+            return None
+        try:
+            checkpoint = (
+                self.ranks.by_leader(partial(self._open, offer.checkpoint)) if offer.checkpoint else None
+            )
+        except DamagedCheckpointError:
+            return None
+        if not (route := self.memory.read_first(checkpoint.step if checkpoint else 0)):
+            return None
+        self.state.adopt()
+        unsaved = route.unsaved and route.unsaved.record.contents
+        kept = [*offer.older, checkpoint and checkpoint.manifest, unsaved]
+        return Start(checkpoint, _scores(one for one in kept if one), route=route)
 
     def _read(self, name: str) -> Checkpoint:
         """What any rank finds is raised on all. An outage is not damage, and comes first."""
@@ -103,8 +159,7 @@ class Restorer:
 
     def _adopt(self, checkpoint: Checkpoint, older: list[Commit], damaged: dict[str, str]) -> Start:
         self.state.adopt()
-        kept: list[Commit | Manifest] = [*older, checkpoint.manifest]
-        scores = [score for one in kept if (score := ranked_score(one)) is not None]
+        scores = _scores([*older, checkpoint.manifest])
         warnings = [
             f"checkpoint {name} is damaged ({cause}); set aside, going on from step {checkpoint.step}"
             for name, cause in damaged.items()
@@ -128,3 +183,7 @@ class Restorer:
 
     def _start_afresh(self) -> Start:
         return Start(warnings=self.state.initialise())
+
+
+def _scores(kept: Iterable[Commit | Contents]) -> list[float]:
+    return [score for one in kept if (score := ranked_score(one)) is not None]
