@@ -89,7 +89,7 @@ def describe(recovery: "Recovery") -> str:
         f"  step {recovery.fault.step:>4}  {recovery.fault.kind:<16}  "
         f"workers {recovery.workers_before} -> {recovery.workers_after}  "
         f"lost {recovery.seconds_lost:5.1f} s and {recovery.steps_lost} steps"
-    )
+    ) + (f", restored from {recovery.restored_from}" if recovery.restored_from else "")
 
 
 def _verdict(report: "DrillReport") -> list[str]:

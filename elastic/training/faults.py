@@ -17,6 +17,8 @@ Kind = Literal[
     "stop",
     "kill_two",
     "kill_in_recovery",
+    "kill_in_copy",
+    "kill_two_nodes",
 ]
 _SHORT_NAMES: dict[str, Kind] = {"kill": "kill_worker", "pause": "stop"}
 

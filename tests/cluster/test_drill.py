@@ -44,6 +44,8 @@ def test_the_drill_passes_with_equal_digests_after_one_fault_of_each_kind(tmp_pa
     }
     assert recoveries["drain"]["steps_lost"] == recoveries["add_node"]["steps_lost"] == 0
     assert recoveries["corrupt"]["steps_lost"] > 0
+    from_storage = {kind for kind, one in recoveries.items() if one["restored_from"] == "storage"}
+    assert from_storage - {"drain"} == {"kill_driver", "corrupt"}
     assert all(kind in done.stderr for kind in BASIC_KINDS) and "PASS" in done.stderr
     assert not (tmp_path / "runs").exists(), "the config's own storage is left alone"
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from elastic.checkpoint.catalog import Catalog
+from elastic.cluster.drill.damage import copy_files
 from elastic.cluster.drill.stage import DriverProcess, Stage
 from elastic.cluster.embedded.cluster import LOCAL_VARIABLE
 from elastic.cluster.warm.pool import POOL_VARIABLE
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.ray
 SETTINGS = {
     "train": {"steps": 32, "global_batch": 6, "exact": True},
     "eval": {"every": 8},
-    "checkpoint": {"every": 4},
+    "checkpoint": {"every": 4, "copy_every": 1},
     "cluster": {"max_workers": 3, "grow_after": 0},
 }
 
@@ -151,14 +152,14 @@ def test_notices_growth_and_stops_cost_no_step_and_none_of_the_budget(stage, cas
     status = read_status(driver.run)
     assert (driver.wait(), status.state, status.durable_step) == (3, "stopped", 18)
 
-    # The node is taken before the save that its notice asked for is done.
-    driver.gate("save.begin").close(22)
+    # The node is taken before the handover that its notice asked for is done.
+    driver.gate("copy.begin").close(22)
     held = stage.hold(driver.start(warm=True), 22)
     node = stage.cluster.node(held[1].node_id)
     stage.cluster.drain(node)
-    driver.until(driver.gate("save.begin").held)
+    driver.until(driver.gate("copy.begin").held)
     stage.remove_node(node)
-    driver.gate("save.begin").open()
+    driver.gate("copy.begin").open()
 
     assert finish(driver) == undisturbed
     assert attempts(driver) == [
@@ -167,8 +168,54 @@ def test_notices_growth_and_stops_cost_no_step_and_none_of_the_budget(stage, cas
         ("grow", 2, 10),
         ("resume", 2, 14),
         ("resume", 2, 18),
-        ("preempted", 1, 20),
+        ("preempted", 1, 21),
     ]
+    sources = [one.restored_from for one in read_status(driver.run).attempts]
+    assert sources == [None, "memory", "memory", "storage", "storage", "memory"]
+
+
+def test_a_crash_loses_no_step_unless_a_node_goes_with_its_twin_and_no_copy_outlives_the_driver(
+    stage, cast, undisturbed
+):
+    driver = cast(checkpoint={"every": 1000}, cluster={"max_failures": 1}).start(warm=True)
+
+    def strike(kind, step):
+        # The copy of the step before is whole by then, however busy this machine is.
+        driver.gate("copy.done").close(step - 1)
+        stage.hold(driver, step)
+        driver.until(driver.gate("copy.done").held)
+        driver.gate("copy.done").open()
+        recovery = stage.strike(driver, Fault(kind, step, rank=1))
+        return recovery.restored_from, recovery.steps_lost
+
+    # Two failures before the first save are more than the budget, but the run has moved between them.
+    assert strike("kill_worker", 5) == ("memory", 0)
+    assert strike("kill_in_copy", 7) == ("memory", 0)
+    assert strike("kill_node", 11) == ("memory", 0)
+    stage.strike(driver, Fault("add_node", 13))
+    stage.hold(driver, 17)
+    driver.until(lambda: Catalog(driver.run).latest().step == 16)
+    assert strike("kill_two_nodes", 19) == ("storage", 2)
+
+    workers = [psutil.Process(one.pid) for one in stage.hold(driver, 22)]
+    assert copy_files(stage.processes())
+    driver.kill()
+    eventually(lambda: not copy_files(stage.processes()))
+    await_no_survivor(workers)
+    assert finish(driver.start(warm=True)) == undisturbed
+    eventually(lambda: not copy_files(stage.processes()))
+
+
+def test_a_stop_that_meets_a_crash_still_saves_the_steps_in_memory(stage, cast):
+    driver = cast(checkpoint={"every": 1000}).start(warm=True)
+    driver.gate("save.begin").close()
+    held = stage.hold(driver, 5)
+    driver.signal(signal.SIGTERM)
+    driver.until(driver.gate("save.begin").held)
+    os.kill(held[1].pid, signal.SIGKILL)
+    driver.gate("save.begin").open()
+    assert driver.wait() == 3
+    assert read_status(driver.run).durable_step >= 5
 
 
 def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, cast, trouble, undisturbed):

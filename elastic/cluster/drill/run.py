@@ -144,6 +144,8 @@ def _variant(config: RunConfig, folder: Path, name: str, steps: int, sizes: rang
         "max_samples": config.eval.max_samples or _EVAL_SAMPLES,
     }
     values["checkpoint"] |= {"every": SAVE_EVERY, "keep_last": max(3, config.checkpoint.keep_last)}
+    if config.checkpoint.copy_every != "never":
+        values["checkpoint"]["copy_every"] = 1
     values["cluster"] |= {
         "min_workers": sizes[0],
         "max_workers": sizes[-1],

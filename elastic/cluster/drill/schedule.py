@@ -9,7 +9,8 @@ from elastic.training.faults import Fault, Kind
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BASIC_KINDS = KINDS[:7]
 """A drill has each of these once before it has any other."""
-TAKE_A_NODE: tuple[Kind, ...] = ("kill_node", "drain", "partition", "kill_two")
+TAKE_A_NODE: tuple[Kind, ...] = ("kill_node", "drain", "partition", "kill_two", "kill_two_nodes")
+"""Each leaves one node fewer: where two go, one is replaced."""
 
 _SPACING = 3
 """A drain or a growth finishes the step that it interrupts, and both may follow one fault."""

@@ -1,20 +1,21 @@
 """A local cluster of separate raylets, a real driver on it, and the means to hurt either."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
 import psutil
 
-from elastic.checkpoint.catalog import Catalog
-from elastic.checkpoint.shard import shard_file
+from elastic.checkpoint.catalog import Catalog, Checkpoint
+from elastic.cluster.drill.damage import damage_checkpoint, damage_copies
 from elastic.cluster.drill.schedule import TAKE_A_NODE
 from elastic.cluster.embedded.cluster import LocalCluster, LocalNode
 from elastic.cluster.policy.sizes import largest_size, passes
@@ -110,6 +111,7 @@ class Recovery:
     steps_lost: int
     seconds_lost: float
     """From the fault until the workers were back at its step."""
+    restored_from: str | None = None
 
 
 class Stage:
@@ -166,6 +168,9 @@ class Stage:
         if node in self._gpu_of:
             self._free_gpus.append(self._gpu_of.pop(node))
 
+    def processes(self) -> list[psutil.Process]:
+        return [process for node in self.nodes for process in node.processes()]
+
     def hold(self, driver: DriverProcess, step: int, after_attempt: int = 0) -> list[Arrival]:
         """Let the run come to the step, and to the size that it will stay at."""
         driver.gate().close(step, after_attempt)
@@ -193,7 +198,7 @@ class Stage:
         victim = before[fault.rank % len(before)]
         node = self.cluster.node(victim.node_id)
         if fault.kind == "corrupt":
-            _corrupt_newest(driver, victim.step)
+            damage_checkpoint(_newest_checkpoint(driver, victim.step))
         began = time.time()
         self._inflict(driver, fault, before, victim)
         if fault.kind in TAKE_A_NODE:
@@ -213,18 +218,33 @@ class Stage:
     def _inflict(self, driver: DriverProcess, fault: Fault, held: list[Arrival], victim: Arrival) -> None:
         node = self.cluster.node(victim.node_id)
         match fault.kind:
-            case "kill_worker" | "corrupt":
+            case "kill_worker":
                 psutil.Process(victim.pid).kill()
+            case "corrupt":
+                with _holding_the_recovery(driver, victim):
+                    damage_copies(self.processes())
             case "kill_node":
                 self.remove_node(node)
             case "kill_two":
                 psutil.Process(held[(victim.rank + 1) % len(held)].pid).kill()
                 self.remove_node(node)
             case "kill_in_recovery":
-                driver.gate("restore").close(after_attempt=victim.attempt)
+                with _holding_the_recovery(driver, victim) as recovering:
+                    psutil.Process(recovering[-1].pid).kill()
+            case "kill_in_copy":
+                driver.gate("copy.sealed").close(victim.step)
+                self.hold(driver, victim.step + 1)
                 psutil.Process(victim.pid).kill()
-                psutil.Process(driver.until(driver.gate("restore").held)[-1].pid).kill()
-                driver.gate("restore").open()
+                driver.gate("copy.sealed").open()
+            case "kill_two_nodes":
+                # The next rank's node holds the victim's twin. Frozen first, so that both go at one moment.
+                both = {node, self.cluster.node(held[(victim.rank + 1) % len(held)].node_id)}
+                for one in both:
+                    one.freeze()
+                for one in both:
+                    self.remove_node(one)
+                if len(both) > 1:
+                    self.add_node()
             case "freeze":
                 psutil.Process(victim.pid).suspend()
                 driver.gate().close(victim.step, victim.attempt)
@@ -255,14 +275,21 @@ def _await_end(workers: Sequence[Arrival]) -> None:
         time.sleep(0.05)
 
 
-def _corrupt_newest(driver: DriverProcess, step: int) -> None:
-    """Flip one bit in the middle of a shard, once the save that may be in flight has landed."""
+@contextlib.contextmanager
+def _holding_the_recovery(driver: DriverProcess, victim: Arrival) -> Iterator[list[Arrival]]:
+    """Kill the victim, and keep the next attempt's workers from restoring."""
+    gate = driver.gate("restore")
+    gate.close(after_attempt=victim.attempt)
+    psutil.Process(victim.pid).kill()
+    yield driver.until(gate.held)
+    gate.open()
+
+
+def _newest_checkpoint(driver: DriverProcess, step: int) -> Checkpoint:
+    """Once the save that may be in flight has landed."""
     every, catalog = driver.config.checkpoint.every, Catalog(driver.run)
     due = (step - 1) // every * every if isinstance(every, int) else 0
-    newest = driver.until(lambda: next((one for one in catalog.kept()[:0:-1] if one.step >= due), None))
-    shard = bytearray(newest.folder.read(shard_file(0)))
-    shard[len(shard) // 2] ^= 1
-    newest.folder.write(shard_file(0), bytes(shard))
+    return driver.until(lambda: next((one for one in catalog.kept()[:0:-1] if one.step >= due), None))
 
 
 def _account(run: Run, fault: Fault, before: list[Arrival], after: list[Arrival], began: float) -> Recovery:
@@ -270,10 +297,11 @@ def _account(run: Run, fault: Fault, before: list[Arrival], after: list[Arrival]
     reasons = [
         str(one.reason) for one in events if isinstance(one, AttemptBegan) and one.attempt > old.attempt
     ]
-    starts = [one.step for one in events if isinstance(one, Restored) and one.attempt > old.attempt]
-    steps_lost = max(0, old.step - 1 - min(starts, default=old.step))
+    restores = [one for one in events if isinstance(one, Restored) and one.attempt > old.attempt]
+    steps_lost = max(0, old.step - 1 - min((one.step for one in restores), default=old.step))
     if fault.kind in ("drain", "add_node", "stop"):
         # Without a gate, training would have gone on until the workers were asked to save.
         began = next((row["time"] for row in read_metrics(run) if row["step"] == old.step), began)
     seconds = max(one.time for one in after) - began if reasons else 0.0
-    return Recovery(fault, len(before), len(after), reasons, steps_lost, max(0.0, seconds))
+    source = restores[0].restored_from if restores else None
+    return Recovery(fault, len(before), len(after), reasons, steps_lost, max(0.0, seconds), source)

@@ -93,13 +93,16 @@ class LocalNode:
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)
 
-    def _signal(self, number: signal.Signals) -> None:
+    def processes(self) -> list[psutil.Process]:
         processes = psutil.Process(self._process.pid).children(recursive=True)
         if self._pool:
             # A forked worker is the fork server's child, not its node's. It has the node's pipe as input.
             pipe = _input_of(self._process.pid)
             processes += [fork for fork in self._pool.forks() if _input_of(fork.pid) == pipe]
-        for process in processes:
+        return processes
+
+    def _signal(self, number: signal.Signals) -> None:
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
