@@ -80,6 +80,14 @@ class Ranks:
         for work in posted:
             work.wait()
 
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> None:
+        """Between flat tensors on `device`, cut by rank into parts of the given lengths."""
+        dist.all_to_all_single(incoming, outgoing, received, sent, group=self._group)
+
+    def broadcast(self, values: Tensor, source: int) -> None:
+        """In place, on `device`."""
+        dist.broadcast(values, group=self._group, group_src=source)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:

@@ -70,7 +70,7 @@ def _type(annotation: Any) -> str:
 
 
 def _value(value: Any) -> str:
-    if value is None or value in ([], {}):
+    if value is None or value in ([], {}) or isinstance(value, BaseModel):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 

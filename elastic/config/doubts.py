@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from elastic.config.schema import RunConfig
 
-_HIGHEST_RATE = {"adamw": 0.1, "adam": 0.1, "rms_adamw": 1.0, "adafactor": 1.0}
+_HIGHEST_RATE = {"adamw": 0.1, "adam": 0.1, "muon": 0.1, "rms_adamw": 1.0, "adafactor": 1.0}
 """The last two scale each update by the size of the tensor, so their rates are larger."""
+_HIGHEST_RATE_OF_ANY = 50
 _LOWEST_RATE = 1e-9
 _MOST_EPOCHS = 10_000
 
@@ -18,9 +19,15 @@ def doubts(config: RunConfig, steps: int, steps_per_epoch: float) -> list[str]:
 def _optimizer(config: RunConfig) -> Iterator[str]:
     optimizer = config.optimizer
     lr, decay, (first, second) = optimizer.lr, optimizer.weight_decay, optimizer.betas
-    if lr > _HIGHEST_RATE[optimizer.type]:
-        yield f"optimizer.lr is {lr:g}, at which {optimizer.type} will almost surely diverge{_lost_minus(lr)}"
-    elif lr < _LOWEST_RATE:
+    rates = {"lr": lr, "muon.lr": optimizer.muon.lr}
+    rates |= {f"groups.{number}.lr": group.lr for number, group in enumerate(optimizer.groups)}
+    for key, rate in rates.items():
+        if rate and rate > _HIGHEST_RATE.get(optimizer.type, _HIGHEST_RATE_OF_ANY):
+            yield (
+                f"optimizer.{key} is {rate:g}, at which {optimizer.type} will almost surely "
+                f"diverge{_lost_minus(rate)}"
+            )
+    if lr < _LOWEST_RATE:
         yield f"optimizer.lr is {lr:g}, which is too small to change the weights; 1e-6 to 1e-3 is usual"
     if optimizer.eps > 0.01:
         yield (

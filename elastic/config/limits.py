@@ -39,6 +39,7 @@ LIMITS = {
     "train.threads": Limit(1024),
     "optimizer.clip": Limit(MAX_NUMBER, 1e-12),
     "optimizer.eps": Limit(MAX_NUMBER, 1e-37),
+    "optimizer.muon.ns_steps": Limit(99),
     "schedule.warmup": Limit(MAX_STEPS),
     "schedule.decay": Limit(MAX_STEPS),
     "guard.window": Limit(10**6),

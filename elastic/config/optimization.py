@@ -2,11 +2,22 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from elastic.config.section import Section
+from elastic.config.validation import nearest
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+BUILT_IN_OPTIMIZERS = ("adamw", "adam", "rms_adamw", "adafactor", "muon")
 
 _READ_BY = {
     "final_lr": ["linear", "cosine", "wsd", "inverse_sqrt", "WarmupDecayLR", "WarmupCosineLR"],
@@ -31,12 +42,49 @@ def _steps_or_ratio(value: object) -> int | float:
 Span = Annotated[int | float, BeforeValidator(_steps_or_ratio)]
 
 
+class GroupConfig(Section):
+    """Parameters with a rate or a decay of their own. Each belongs to the first group that matches it."""
+
+    match: list[str] = Field(min_length=1)
+    """Names of parameters or of modules, in which `*` stands for any text."""
+    lr: NonNegativeFloat | None = None
+    """Their peak rate. The schedule scales it as it scales `optimizer.lr`."""
+    weight_decay: NonNegativeFloat | None = None
+    """Their weight decay, whatever their shape."""
+    muon: bool | None = None
+    """With `type: muon`: whether Muon updates them, or AdamW."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """With your own class: arguments that replace those of `optimizer.options`."""
+
+    @field_validator("match", mode="before")
+    @classmethod
+    def _may_be_one(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
+
+
+class MuonConfig(Section):
+    """For `type: muon`. The parameters that it leaves to AdamW follow the keys above."""
+
+    lr: PositiveFloat | None = None
+    """The peak rate of Muon's matrices. The default is `optimizer.lr`."""
+    momentum: Beta = 0.95
+    """Decay of the gradient's moving average."""
+    nesterov: bool = True
+    """Use Nesterov's form of momentum."""
+    ns_steps: PositiveInt = 5
+    """Newton-Schulz iterations for each matrix."""
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How a matrix's shape scales its rate. The first suits AdamW's rates; the second wants about 0.02."""
+    precision: Literal["bf16", "fp32"] | None = None
+    """The type of the iterations. The default is `fp32` if `train.precision` is, and otherwise `bf16`."""
+
+
 class OptimizerConfig(Section):
     """How a gradient becomes an update."""
 
-    type: Literal["adamw", "adam", "rms_adamw", "adafactor"] = "adamw"
-    """`adam` adds the decay to the gradient. `rms_adamw` scales each tensor's update by the tensor's RMS.
-    `adafactor` needs ZeRO stage 0."""
+    type: str = "adamw"
+    """`adamw`, `adam`, `rms_adamw`, `adafactor`, `muon`, or your own class as `package.module:Class`. See
+    [optimizers](optimizers.md)."""
     lr: PositiveFloat = 3e-4
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -51,6 +99,49 @@ class OptimizerConfig(Section):
     """Correct Adam's moments for their zero start. The original BERT does not."""
     clip: NonNegativeFloat = 1.0
     """The largest global gradient norm; 0 turns clipping off."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """With your own class: its arguments, other than `lr` and `weight_decay`."""
+    groups: list[GroupConfig] = Field(default_factory=list)
+    """Rates and decays by parameter name."""
+    muon: MuonConfig = MuonConfig()
+    """Muon's own settings."""
+
+    @property
+    def is_a_class(self) -> bool:
+        return self.type not in BUILT_IN_OPTIMIZERS
+
+    @field_validator("type")
+    @classmethod
+    def _is_built_in_or_an_import_path(cls, name: str) -> str:
+        module, _, member = name.rpartition(":" if ":" in name else ".")
+        if module and member:
+            return f"{module}:{member}"
+        if name in BUILT_IN_OPTIMIZERS:
+            return name
+        near = nearest(name, BUILT_IN_OPTIMIZERS)
+        others = f"use {', '.join(BUILT_IN_OPTIMIZERS)}, or a class such as torch.optim:SGD"
+        raise ValueError(f"there is no optimizer {name!r:.80}; {f'did you mean {near}?' if near else others}")
+
+    @model_validator(mode="after")
+    def _has_no_idle_option(self) -> "OptimizerConfig":
+        parts: dict[str, OptimizerConfig | GroupConfig] = {"optimizer": self}
+        parts |= {f"optimizer.groups.{number}": one for number, one in enumerate(self.groups)}
+        for key, part in parts.items():
+            if part.options and not self.is_a_class:
+                raise ValueError(
+                    f"{key}.options is for a class of your own, and has no effect on {self.type}"
+                )
+            if part.muon not in (None, MuonConfig()) and self.type != "muon":
+                raise ValueError(f"{key}.muon has no effect on {self.type}; set optimizer.type to muon")
+            for option in {"lr", "weight_decay"} & part.options.keys():
+                raise ValueError(f"{key}.options.{option}: give it as {key}.{option}")
+        for option in ("betas", "eps", "bias_correction") if self.is_a_class else ():
+            if getattr(self, option) != type(self).model_fields[option].default:
+                raise ValueError(
+                    f"optimizer.{option} is for the built-in optimizers; give the arguments of {self.type} "
+                    "in optimizer.options"
+                )
+        return self
 
     @model_validator(mode="before")
     @classmethod

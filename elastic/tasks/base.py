@@ -53,6 +53,8 @@ class Task(ABC):
     """Whether the task acts on `model.lora`. If not, a config that has it is refused."""
     collates_with_global_generators: ClassVar[bool] = False
     """Whether `collate` seeds the generators that dropout draws from, and so cannot run beside the model."""
+    optimizer_class: type[torch.optim.Optimizer] | None = None
+    """The class that `optimizer.type` names, for a task that brings it by value and not by import."""
 
     def __init__(
         self,

@@ -20,20 +20,26 @@ BUILT_IN = {
 
 
 def task_class(name: str) -> type[Task]:
-    module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
-    if not module_name or not class_name:
+    path = BUILT_IN.get(name, name)
+    if not all(path.partition(":")):
         near = nearest(name, list(BUILT_IN))
         hint = f"did you mean {near}?" if near else f"use {', '.join(BUILT_IN)} or package.module:Class"
         raise ConfigError(f"task.type: there is no task {name}; {hint}")
-    # The `elastic` script, unlike `python`, does not look for modules in the working directory.
-    if name not in BUILT_IN and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module_name), class_name)
-    except Exception as error:  # Importing runs the user's code.
-        raise ConfigError(f"task.type: cannot import {name}: {type(error).__name__}: {error}") from error
+    found = imported(path, "task.type")
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise ConfigError(f"task.type: {name} is not a subclass of elastic.tasks.base.Task")
     if missing := sorted(found.__abstractmethods__):
         raise ConfigError(f"task.type: {name} must define {', '.join(missing)}")
     return found
+
+
+def imported(path: str, key: str) -> object:
+    """What `package.module:Name` names. `key` is where the config has it."""
+    module, _, name = path.partition(":")
+    # The `elastic` script, unlike `python`, does not look for modules in the working directory.
+    if not module.startswith("elastic.") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:  # Importing runs the user's code.
+        raise ConfigError(f"{key}: cannot import {path}: {type(error).__name__}: {error}") from error

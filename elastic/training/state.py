@@ -12,7 +12,7 @@ from elastic.runs.storage import Folder
 from elastic.tasks.base import Task
 from elastic.training.engine.engine import Engine
 from elastic.training.optim.loss_scaler import LossScaler
-from elastic.training.optim.optimizers import build_optimizer
+from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.fill import fill_initial_weights
 from elastic.training.setup.model import (
     apply_training_options,
@@ -28,13 +28,13 @@ class TrainingState:
     """Weights, buffers, optimizer and loss scale. Fill it with `initialise`, or `read` and then `adopt`."""
 
     def __init__(self, task: Task, ranks: Ranks, device: torch.device) -> None:
-        config = task.config
         self._task, self._ranks = task, ranks
         self.model = build_model(task).train()
         apply_training_options(self.model, task)
+        plan = OptimizerPlan(task, self.model)
         self.engine = Engine(self.model, task, ranks, device)
-        self.optimizer = build_optimizer(config.optimizer, self.engine.masters, ranks, config.train.exact)
-        self.scaler = LossScaler(config)
+        self.optimizer = plan.build(self.engine.masters, ranks)
+        self.scaler = LossScaler(task.config)
         self.base: dict[str, str] = {}
         """Checksums of the frozen weights that come from the pretrained model, and so are not saved."""
 

@@ -41,6 +41,7 @@ OPTIONS = [(task, *pair) for task in BUILT_IN for pair in numeric_keys(task_clas
 NEEDS = {
     "deepspeed.optimizer.": ["deepspeed.optimizer.type=Adam"],
     "deepspeed.scheduler.": ["deepspeed.scheduler.type=WarmupCosineLR"],
+    "optimizer.muon.": ["optimizer.type=muon"],
     "schedule.decay_": ["schedule.type=warmup_linear_decay_exp"],
     "schedule.decay": ["schedule.type=wsd"],
     "train.micro_batch": ["train.global_batch=1048576"],

@@ -1,6 +1,7 @@
 """The loop against plain PyTorch in one process."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,11 +40,32 @@ class RmsAdamW(torch.optim.Optimizer):
                 weight *= 1 - group["lr"] * group["weight_decay"]
 
 
+class MuonAndAdamW:
+    """PyTorch's own, but for iterating in fp32: bf16 would magnify the rounding of a sum's order."""
+
+    def __init__(self, groups):
+        matrices, vectors = groups
+        embeddings, hidden = matrices["params"][:2], matrices["params"][2:]
+        self.muon = torch.optim.Muon([matrices | {"params": hidden}], adjust_lr_fn="match_rms_adamw")
+        self.adam = torch.optim.AdamW([matrices | {"params": embeddings}, vectors], eps=1e-6)
+        self.param_groups = self.muon.param_groups + self.adam.param_groups
+
+    def step(self):
+        with (
+            patch.object(torch, "bfloat16", torch.float32),
+            patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone),
+        ):
+            self.muon.step()
+        self.adam.step()
+
+
 OPTIMIZERS = {
     "adamw": lambda groups: torch.optim.AdamW(groups, eps=1e-6),
     "adam": lambda groups: torch.optim.Adam(groups, eps=1e-6),
     "rms_adamw": RmsAdamW,
     "adafactor": lambda groups: Adafactor(groups, lr=1, relative_step=False, scale_parameter=True),
+    "torch.optim:NAdam": lambda groups: torch.optim.NAdam(groups, eps=1e-6),
+    "muon": MuonAndAdamW,
 }
 
 
@@ -76,7 +98,7 @@ def reference(config):
         for k, (batch, count) in enumerate(batches):
             torch.manual_seed(derive_seed(0, "dropout", step, k))
             loss = loss + model(**batch).loss * count / sum(counts)
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), options.clip).item())
         for group in optimizer.param_groups:
@@ -89,14 +111,15 @@ def reference(config):
 
 
 def config_for(folder, name, stage, kind, exact=False):
-    lr = 3e-3 if kind.startswith("adam") else 0.05
+    lr = 0.05 if kind in ("rms_adamw", "adafactor") else 3e-3
+    eps = {"options": {"eps": 1e-6}} if ":" in kind else {"eps": 1e-6}
     return tiny_config(
         folder,
         name,
         stage,
         task={"type": "tests.support.tasks:Ragged"},
         train={"steps": STEPS, "exact": exact},
-        optimizer={"type": kind, "lr": lr, "eps": 1e-6, "weight_decay": 0.1},
+        optimizer={"type": kind, "lr": lr, "weight_decay": 0.1} | eps,
         schedule={"type": "linear", "warmup": 0},
     )
 
@@ -111,6 +134,9 @@ def config_for(folder, name, stage, kind, exact=False):
         ("rms_adamw", 1, 2, False),
         ("rms_adamw", 2, 3, False),
         ("rms_adamw", 3, 2, False),
+        ("torch.optim:NAdam", 2, 3, False),
+        ("muon", 2, 3, False),
+        *(pytest.param("muon", stage, 2, False, marks=pytest.mark.long) for stage in (0, 1, 3)),
     ],
 )
 def test_the_loop_agrees_with_plain_pytorch_on_very_unequal_batches(tmp_path, kind, stage, workers, exact):

@@ -93,3 +93,27 @@ def test_batches_that_use_different_parameters_are_summed_rightly_or_refused(tmp
         train_locally(config("undeclared", 2, "Forked"), 2)
     with pytest.raises(ConfigError, match="use stage 0 to 2"):
         train_locally(config("stage-3", 3, "DeclaredForked"), 2)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision"),
+    [
+        ({"type": "muon"}, "bf16"),
+        ({"type": "torch.optim:NAdam"}, "fp32"),
+        pytest.param({"type": "muon"}, "fp32", marks=pytest.mark.long),
+        pytest.param({"type": "tests.support.optimizers:Lion"}, "fp16", marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_muon_and_a_users_class_are_exact_through_a_kill_and_every_stage(tmp_path, optimizer, precision):
+    def config(name, stage):
+        groups = [{"match": "*.ln_f", "lr": 0.01}, {"match": "*.mlp", "weight_decay": 0.2}]
+        train = {"steps": 8, "exact": True, "precision": precision}
+        return tiny_config(tmp_path, name, stage, train=train, optimizer=optimizer | {"groups": groups})
+
+    train_locally(config("alone", 1), 1)
+    train_until_killed(config("resized", 3), 2, Fault("kill", 2, "save.committed"))
+    train_locally(config("resized", 2), 3, [Fault("pause", 5)])
+    train_locally(config("resized", 0), 2)
+    assert column(config("resized", 0), "workers") == [2] * 2 + [3] * 3 + [2] * 3
+    assert trajectory(config("resized", 0)) == trajectory(config("alone", 1))

@@ -8,8 +8,12 @@ from pydantic import BaseModel, computed_field
 from torch import nn
 
 from elastic.config.schema import RunConfig
+from elastic.tasks.base import Task
 from elastic.training.engine.exchange import BUCKET_ELEMENTS
 from elastic.training.engine.settings import deepspeed_settings
+from elastic.training.optim.matrices import Matrices
+from elastic.training.optim.muon import working_bytes
+from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.allocator import LARGEST_KEPT
 from elastic.training.setup.model import DTYPES, persistent_buffers
 
@@ -36,25 +40,24 @@ class ModelSize:
     buffer_bytes: int
     small: int = 0
     """Of the trainable, those in tensors that the CPU's allocator keeps when they are freed."""
+    matrices: tuple[Matrices, ...] = ()
+    """Those that Muon updates."""
 
     @classmethod
-    def of(cls, model: nn.Module, config: RunConfig) -> "ModelSize":
+    def of(cls, model: nn.Module, task: Task) -> "ModelSize":
+        config, plan = task.config, OptimizerPlan(task, model)
         trainable = [parameter.shape for parameter in model.parameters() if parameter.requires_grad]
         frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-        state = _factored if config.optimizer.type == "adafactor" else lambda shape: 2 * math.prod(shape)
         return cls(
             trainable=sum(map(math.prod, trainable)),
             frozen=sum(one.numel() for one in frozen),
             frozen_saved=sum(one.numel() for one in frozen if not (config.model.name and one.is_meta)),
-            optimizer_state=sum(map(state, trainable)),
+            optimizer_state=plan.state_elements(),
             largest=max(parameter.numel() for parameter in model.parameters()),
             buffer_bytes=sum(buffer.nbytes for buffer in persistent_buffers(model).values()),
             small=sum(count for count in map(math.prod, trainable) if _FP32 * count < LARGEST_KEPT),
+            matrices=tuple(one.matrices for one in plan.settings.values() if one.matrices),
         )
-
-
-def _factored(shape: tuple[int, ...]) -> int:
-    return math.prod(shape[:-2]) * sum(shape[-2:]) if len(shape) > 1 else math.prod(shape)
 
 
 class Memory(BaseModel):
@@ -119,6 +122,8 @@ def estimate_memory(
     host = state_bytes(config, size) // workers
     if stage and offloaded("optimizer"):
         host, optimizer, gradients = host + optimizer + gradients, 0, 0
+    if size.matrices:  # They are orthogonalised once the activations are gone.
+        optimizer += max(0, working_bytes(config, size.matrices, workers, on_gpu) - (activations or 0))
     if stage == 3 and offloaded("param"):
         host, weights = host + weights, 0
     if stage == 3:

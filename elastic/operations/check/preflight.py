@@ -88,7 +88,7 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
     feed = Feed(job.data, task)
     exists = run.record() is not None
     steps = run.history().total_steps(job.steps) if exists else job.steps
-    size = ModelSize.of(build_model(task), config)
+    size = ModelSize.of(build_model(task), task)
     first = feed.plan.step(1, [0])[0]
     warnings = [
         *job.data.remarks(),

@@ -12,6 +12,7 @@ from elastic.operations.importing.formats.foreign import Foreign, number, some
 from elastic.operations.importing.matching import Matched
 from elastic.runs.history import History
 from elastic.tasks.base import Task
+from elastic.training.optim.groups import settings_of
 from elastic.training.policy.timeline import Timeline
 from elastic.training.setup.assets import MODEL, TOKENIZER
 from elastic.training.setup.job import Job
@@ -113,17 +114,15 @@ def _adam_type(settings: Mapping[str, Any]) -> str | None:
 
 
 def _decay(matched: Matched, job: Job, model: nn.Module) -> Iterator[str]:
-    ours = job.config.optimizer
     changed: dict[tuple[float, float], list[str]] = {}
-    for name, parameter in model.named_parameters():
+    for name, setting in settings_of(job.config.optimizer, model).items():
         there = number(matched.settings.get(name, {}).get("weight_decay"))
-        here = ours.weight_decay if parameter.dim() > 1 or ours.decay_vectors else 0.0
-        if parameter.requires_grad and there is not None and not math.isclose(there, here):
-            changed.setdefault((there, here), []).append(name)
+        if there is not None and not math.isclose(there, setting.decay):
+            changed.setdefault((there, setting.decay), []).append(name)
     for (there, here), names in changed.items():
         yield (
             f"the weight decay of {some(names, 2)} was {there:g} there, and is {here:g}; see "
-            "optimizer.weight_decay and optimizer.decay_vectors"
+            "optimizer.weight_decay, optimizer.decay_vectors and optimizer.groups"
         )
 
 

@@ -16,7 +16,7 @@ from elastic.operations.importing.names import Names
 from elastic.operations.importing.numbering import name_parameters
 from elastic.ranks import Ranks
 from elastic.tasks.base import Task
-from elastic.training.optim.optimizers import build_optimizer
+from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.model import DTYPES, persistent_buffers, pretrained_values, weight_checksum
 
 _OTHER_NAMES = {
@@ -42,6 +42,11 @@ class Matched:
 
 
 def match(foreign: Foreign, task: Task, model: nn.Module) -> Matched:
+    if task.config.optimizer.is_a_class:
+        raise InputError(
+            f"optimizer.type is {task.config.optimizer.type}, and only the state of a built-in optimizer can "
+            "be imported. Choose one, or give the checkpoint as model.name to start from its weights"
+        )
     _refuse_other_optimizers(foreign)
     names, matched = Names(model, foreign.weights), Matched()
     weights = _weights(foreign, names, model, matched)
@@ -183,7 +188,7 @@ def _optimizer_pieces(task: Task, model: nn.Module) -> list[Piece]:
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     ]
-    return build_optimizer(task.config.optimizer, weights, Ranks(), exact=False).pieces()
+    return OptimizerPlan(task, model).build(weights, Ranks()).pieces()
 
 
 def _another_optimizer(task: Task, entries: Sequence[str]) -> InputError:

@@ -6,7 +6,7 @@ too, but only after a loop over the parameters.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from elastic.checkpoint.pieces import Piece
 from elastic.config.optimization import OptimizerConfig
 from elastic.ranks import Ranks
 from elastic.training.optim.buckets import Bucket, bucket_size, plan_buckets
+from elastic.training.optim.groups import Setting
 from elastic.training.optim.square_sums import square_sums
 
 _MIN_RMS = 1e-3
@@ -34,11 +35,18 @@ class Magnitudes:
 class Optimizer(ABC):
     """A step calls `measure`, sums that over the ranks, and gives `magnitudes` of the sum to `step`."""
 
-    def __init__(self, config: OptimizerConfig, weights: Sequence[Piece], ranks: Ranks, exact: bool) -> None:
-        self.config, self.weights, self._exact = config, weights, exact
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Sequence[Piece],
+        settings: Sequence[Setting],
+        ranks: Ranks,
+        exact: bool,
+    ) -> None:
+        self.config, self.weights, self.settings, self._exact = config, weights, settings, exact
         self.updates = 0
         """Updates applied. A skipped step does not count."""
-        self.state = [self._new_state(weight) for weight in weights]
+        self.state = [self._new_state(*pair) for pair in zip(weights, settings, strict=True)]
         self._sizes = np.array([max(1, math.prod(weight.shape)) for weight in weights])
         scaled_by_rms = weights if config.type in ("rms_adamw", "adafactor") else []
         self._measured_weights = [weight.data for weight in scaled_by_rms]
@@ -62,13 +70,19 @@ class Optimizer(ABC):
         self._update(gradients, scale, lr, np.fmax(_MIN_RMS, magnitudes.weight_rms))
 
     @abstractmethod
-    def _new_state(self, weight: Piece) -> list[Piece]: ...
+    def _new_state(self, weight: Piece, setting: Setting) -> list[Piece]: ...
 
     @abstractmethod
     def _update(self, gradients: Sequence[Tensor], scale: float, lr: float, rms: np.ndarray) -> None: ...
 
-    def _decay(self, weight: Piece) -> float:
-        return self.config.weight_decay if len(weight.shape) > 1 or self.config.decay_vectors else 0.0
+
+def buckets_by_setting(
+    weights: Sequence[Piece], settings: Sequence[Setting], size: int
+) -> Iterator[tuple[Setting, Bucket]]:
+    """Of the weights that are updated element by element, which is all but Muon's."""
+    for setting in dict.fromkeys(one for one in settings if one.matrices is None):
+        lengths = [len(weight.data) * (its == setting) for weight, its in zip(weights, settings, strict=True)]
+        yield from ((setting, bucket) for bucket in plan_buckets(lengths, size))
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class _Group:
     """Weights that one call updates, with their state."""
 
     bucket: Bucket
-    decay: float
+    setting: Setting
     weights: list[Tensor]
     means: list[Tensor]
     squares: list[Tensor]
@@ -85,20 +99,26 @@ class _Group:
 class Adam(Optimizer):
     """Adam, AdamW, and AdamW with each tensor's step scaled by its RMS."""
 
-    def __init__(self, config: OptimizerConfig, weights: Sequence[Piece], ranks: Ranks, exact: bool) -> None:
-        super().__init__(config, weights, ranks, exact)
-        self._device = weights[0].data.device
-        self._fused = config.type == "adamw" and config.bias_correction and not exact
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Sequence[Piece],
+        settings: Sequence[Setting],
+        ranks: Ranks,
+        exact: bool,
+    ) -> None:
+        super().__init__(config, weights, settings, ranks, exact)
+        self._device, self._kind = weights[0].data.device, "adamw" if config.type == "muon" else config.type
+        self._fused = self._kind == "adamw" and config.bias_correction and not exact
         # The fused kernel makes no temporary tensors, so it can take everything at once.
         size = int(self._sizes.sum()) if self._fused else bucket_size(self._device)
-        columns = [[piece.data for piece in column] for column in (weights, *zip(*self.state, strict=True))]
+        columns = [[one.data for one in weights], *([one[end].data for one in self.state] for end in (0, -1))]
         self._groups = [
-            _Group(bucket, decay, *map(bucket.of, columns))
-            for decay in {0.0, config.weight_decay}
-            for bucket in plan_buckets([len(w.data) * (self._decay(w) == decay) for w in weights], size)
+            _Group(bucket, setting, *map(bucket.of, columns))
+            for setting, bucket in buckets_by_setting(weights, settings, size)
         ]
 
-    def _new_state(self, weight: Piece) -> list[Piece]:
+    def _new_state(self, weight: Piece, setting: Setting) -> list[Piece]:
         return [
             replace(weight, kind=k, data=torch.zeros_like(weight.data)) for k in ("exp_avg", "exp_avg_sq")
         ]
@@ -107,7 +127,7 @@ class Adam(Optimizer):
         config = self.config
         if self._fused:
             for group in self._groups:
-                self._fused_update(group, group.bucket.of(gradients), scale, lr)
+                self._fused_update(group, group.bucket.of(gradients), scale, lr * group.setting.rate)
             return
         first, second = (1 - beta**self.updates if config.bias_correction else 1.0 for beta in config.betas)
         rate = lr * math.sqrt(second) / first
@@ -116,13 +136,15 @@ class Adam(Optimizer):
         else:
             rates, eps = [rate] * len(self.weights), config.eps * math.sqrt(second)
         for group in self._groups:
-            self._plain_update(group, group.bucket.of(gradients), scale, group.bucket.pick(rates), eps, lr)
+            bucket, share = group.bucket, group.setting.rate
+            its_rates = [one * share for one in bucket.pick(rates)]
+            self._plain_update(group, bucket.of(gradients), scale, its_rates, eps, lr * share)
 
     def _plain_update(
         self, group: _Group, given: list[Tensor], scale: float, rates: list[float], eps: float, lr: float
     ) -> None:
         """One rounding to an operation. Fused ones round differently in a vector's body and in its tail."""
-        kind, (beta1, beta2), decay = self.config.type, self.config.betas, group.decay
+        kind, (beta1, beta2), decay = self._kind, self.config.betas, group.setting.decay
         gradients = torch._foreach_mul(given, scale)
         if decay and kind == "adam":
             torch._foreach_add_(gradients, torch._foreach_mul(group.weights, decay))
@@ -154,7 +176,7 @@ class Adam(Optimizer):
             lr=lr,
             beta1=self.config.betas[0],
             beta2=self.config.betas[1],
-            weight_decay=group.decay,
+            weight_decay=group.setting.decay,
             eps=self.config.eps,
             amsgrad=False,
             maximize=False,
@@ -169,18 +191,21 @@ class Adafactor(Optimizer):
     device once more, for the size of each update.
     """
 
-    def __init__(self, config: OptimizerConfig, weights: Sequence[Piece], ranks: Ranks, exact: bool) -> None:
-        super().__init__(config, weights, ranks, exact)
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        weights: Sequence[Piece],
+        settings: Sequence[Setting],
+        ranks: Ranks,
+        exact: bool,
+    ) -> None:
+        super().__init__(config, weights, settings, ranks, exact)
         self._update_squares = square_sums(weights, Ranks(), exact)
 
-    def _new_state(self, weight: Piece) -> list[Piece]:
-        shape = weight.shape
-        factors = (
-            {"row": shape[:-1], "column": shape[:-2] + shape[-1:]} if len(shape) > 1 else {"full": shape}
-        )
+    def _new_state(self, weight: Piece, setting: Setting) -> list[Piece]:
         return [
             Piece.whole(f"exp_avg_sq_{part}", weight.name, weight.data.new_zeros(size))
-            for part, size in factors.items()
+            for part, size in factor_shapes(weight.shape).items()
         ]
 
     def _update(self, gradients: Sequence[Tensor], scale: float, lr: float, rms: np.ndarray) -> None:
@@ -200,12 +225,12 @@ class Adafactor(Optimizer):
                 gradient /= averages[0].sqrt()
         squared = self._update_squares.totals(self._update_squares.partial(gradients).cpu().numpy())
         sizes = zip(rms.tolist(), np.sqrt(squared / self._sizes).tolist(), strict=True)
-        for weight, update, (weight_rms, update_rms) in zip(self.weights, gradients, sizes, strict=True):
-            rate = lr * weight_rms
-            weight.data.mul_(1 - rate * self._decay(weight)).sub_(update.mul_(rate / max(1.0, update_rms)))
+        by_tensor = zip(self.weights, self.settings, gradients, sizes, strict=True)
+        for weight, setting, update, (weight_rms, update_rms) in by_tensor:
+            rate = lr * setting.rate * weight_rms
+            weight.data.mul_(1 - rate * setting.decay).sub_(update.mul_(rate / max(1.0, update_rms)))
 
 
-def build_optimizer(
-    config: OptimizerConfig, weights: Sequence[Piece], ranks: Ranks, exact: bool
-) -> Optimizer:
-    return (Adafactor if config.type == "adafactor" else Adam)(config, weights, ranks, exact)
+def factor_shapes(shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """Of Adafactor's state for a tensor."""
+    return {"row": shape[:-1], "column": shape[:-2] + shape[-1:]} if len(shape) > 1 else {"full": shape}

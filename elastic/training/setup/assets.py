@@ -19,6 +19,7 @@ from elastic.models.weights import MOST_PARAMETERS
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
+from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.model import apply_training_options, build_model, on_any_machine
 
 TOKENIZER, MODEL = "tokenizer/", "model/"
@@ -99,6 +100,7 @@ def check_model(task: Task, load_pretrained: bool) -> int | None:
             f"model: it has {count:,} parameters, over the limit of {MOST_PARAMETERS:,}; check its sizes"
         )
     apply_training_options(model, task)
+    OptimizerPlan(task, model).check()
     if load_pretrained:  # A run that has begun goes on with the model that it has.
         task.vet_model()
     if load_pretrained and any(parameter.is_meta for parameter in model.parameters()):

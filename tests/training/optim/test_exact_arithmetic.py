@@ -10,7 +10,8 @@ from elastic.checkpoint.pieces import Piece
 from elastic.config.optimization import OptimizerConfig
 from elastic.ranks import Ranks
 from elastic.training.engine.exchange import add_rows_on_cpu, add_rows_on_gpu
-from elastic.training.optim.optimizers import build_optimizer
+from elastic.training.optim.groups import Setting
+from elastic.training.optim.optimizers import Adam
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -56,7 +57,9 @@ def test_adam_in_buckets_is_adam_tensor_by_tensor(device, kind):
     state = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in plain]
     weights = [Piece.whole("weight", str(number), weight.clone()) for number, weight in enumerate(plain)]
     with patch("elastic.training.optim.optimizers.bucket_size", return_value=50):
-        optimizer = build_optimizer(config, weights, Ranks(), exact=True)
+        optimizer = Adam(
+            config, weights, [Setting(decay=0.1 * (one.dim() > 1)) for one in plain], Ranks(), True
+        )
     for updates in (1, 2, 3):
         gradients = [torch.randn_like(weight) for weight in plain]
         flat = [gradient.flatten() for gradient in gradients]
