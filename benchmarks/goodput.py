@@ -1,6 +1,8 @@
-"""Goodput over ten minutes with a worker killed each minute, beside stock Ray Train."""
+"""Goodput with a worker killed each minute, and every 15 seconds, beside stock Ray Train."""
 
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,52 +11,57 @@ import psutil
 from benchmarks.contenders import SETTLE_SECONDS, Contender, Elastic, Stock, training
 from benchmarks.measure import run_parts, show
 
-MINUTES = 10
-CALM_SECONDS = 60
+KILLS = 5
+WARM_SECONDS = 3
+"""After a recovery's first step, all that is slower than the calm pace still counts against it."""
+CALM_SECONDS = 3
 
 
-def usual_seconds(ends: dict[int, float], first: int, last: int) -> float:
-    """What these steps would take at the median pace of each hundred, which follows the machine's speed."""
-    paces = np.diff([ends[step] for step in range(first, last + 1)])
-    return sum(len(part) * np.median(part) for part in np.array_split(paces, len(paces) // 100 or 1))
+def seconds_lost(ends: np.ndarray, killed: float) -> float:
+    """From the last step that was kept until the run is warm again, less what the steps between are worth.
 
-
-def goodput(kind: type[Contender]) -> tuple[float, float]:
-    """The time that the steps gained would have taken undisturbed, over the time that they took.
-
-    The undisturbed time comes from a calm minute beforehand: as it is, and corrected for the machine's drift.
+    They are worth the faster of the paces just before and just after. So a drift of the machine can only add
+    to the loss. `ends` has the time at which each step ended for the last time.
     """
+    first = np.searchsorted(ends, killed) - 1
+    last = np.searchsorted(ends, ends[first + 1] + WARM_SECONDS)
+    before = ends[np.searchsorted(ends, ends[first] - CALM_SECONDS) : first + 1]
+    after = ends[last : np.searchsorted(ends, ends[last] + CALM_SECONDS) + 1]
+    pace = min(np.diff(before).mean(), np.diff(after).mean())
+    return float(ends[last] - ends[first] - (last - first) * pace)
+
+
+def losses(kind: type[Contender], interval: float) -> list[float]:
+    """A kill is put off until the run has been calm again, as the measure needs. Only stock's ever is."""
+    kills = []
     with training(kind, nodes=2) as job:
         time.sleep(SETTLE_SECONDS)
-        first = job.position()[0]
-        time.sleep(CALM_SECONDS)
-        calm, began = job.position()[0], time.monotonic()
-        for minute in range(MINUTES):
-            time.sleep(max(0, began + 60 * minute + 5 - time.monotonic()))
-            if not minute:
-                calm_ends = job.step_ends()  # The first kill may replay some of these.
+        job.until(lambda: job.position()[0] > 60)  # Both have a checkpoint by then.
+        for number in range(KILLS):
             workers = job.workers()
-            psutil.Process(workers[minute % 2].pid).kill()
-            job.until(lambda workers=workers: job.first_step_without({one.pid for one in workers}))
-        time.sleep(max(0, began + 60 * MINUTES - time.monotonic()))
-        ends = job.step_ends()
-    last = max(ends)
-    calm_seconds, seconds = calm_ends[calm] - calm_ends[first], ends[last] - calm_ends[calm]
-    plain = (last - calm) / seconds / ((calm - first) / calm_seconds)
-    corrected = usual_seconds(ends, calm, last) / seconds
-    corrected /= usual_seconds(calm_ends, first, calm) / calm_seconds
-    print(f"{kind.name}: {last - calm} steps in {seconds:.0f} s; {plain:.1%}, corrected {corrected:.1%}")
-    return 100 * plain, 100 * corrected
+            kills.append(time.time())
+            psutil.Process(workers[number % 2].pid).kill()
+            back = job.until(partial(job.first_step_without, {one.pid for one in workers}))
+            calm = back + WARM_SECONDS + 2 * CALM_SECONDS
+            time.sleep(max(0, max(calm, kills[-1] + interval * (number + 1 < KILLS)) - time.time()))
+        ends = np.array([end for _, end in sorted(job.step_ends().items())])
+    return [seconds_lost(ends, killed) for killed in kills]
 
 
-def side_by_side(folder: Path, runs: int) -> None:
-    rounds = [{kind.name: goodput(kind) for kind in (Elastic, Stock)} for _ in range(runs)]
+def goodput(lost: Sequence[float], interval: float) -> float:
+    return 100 * max(0.0, 1 - float(np.mean(lost)) / interval)
+
+
+def side_by_side(interval: float, folder: Path, runs: int) -> None:
+    rounds = [{kind.name: losses(kind, interval) for kind in (Elastic, Stock)} for _ in range(runs)]
     for name in rounds[0]:
-        plain, corrected = zip(*(one[name] for one in rounds), strict=True)
-        show(f"goodput, {name}", plain, "%")
-        show(f"goodput, {name}, corrected for drift", corrected, "%")
-    print("target: at least 85% for elastic")
+        show(f"lost at a kill, {name}", [lost for one in rounds for lost in one[name]], "s")
+        show(
+            f"goodput, a kill every {interval} s, {name}",
+            [goodput(one[name], interval) for one in rounds],
+            "%",
+        )
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"both": side_by_side})
+    run_parts(__doc__, {"minute": partial(side_by_side, 60), "often": partial(side_by_side, 15)})

@@ -102,3 +102,16 @@ def test_a_doubtful_setting_is_a_warning_in_check_and_in_training(tmp_path, chec
     assert [warning.split()[0] for warning in found] == ["optimizer.lr", "schedule.warmup"]
     train_locally(config)
     assert set(found) <= {notice.text for notice in read_progress(run_of(config)).notices}
+
+
+def test_check_counts_the_copies_in_memory_and_says_when_they_are_rare_or_off(tmp_path, check):
+    config = tiny_config(tmp_path, stage=3, cluster={"device": "gpu"})
+    small = check(config, "--json", "train.global_batch=200000")
+    assert small["copies"]["bytes"] == 3 * 12 * small["parameters"]
+    assert small["copies"]["every"] == 1 and not any("copies" in one for one in small["warnings"])
+    assert check(config, "--json", "checkpoint.copy_every=never")["copies"]["bytes"] == 0
+    shape = {"hidden_size": 16384, "intermediate_size": 131072, "num_hidden_layers": 40, "vocab_size": 512}
+    config["model"]["config"] = {"model_type": "llama", **shape}
+    large = check(config, "--json")
+    assert large["copies"]["every"] > 1
+    assert any("where a node has too little they are off" in one for one in large["warnings"])

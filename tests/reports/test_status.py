@@ -12,7 +12,7 @@ from elastic.reports.tracking.rows import scalars
 from elastic.runs.events import AttemptBegan, AttemptEnded, Extended, Restored, Rewound, RunEnded, Worker
 from elastic.runs.lease import Lease
 from elastic.runs.metrics import read_metrics
-from elastic.runs.progress import Progress, set_waiting, write_progress
+from elastic.runs.progress import Copying, Progress, set_waiting, write_progress
 from elastic.runs.run import Run, RunRecord
 from tests.support import records
 from tests.support.configs import minimal_config
@@ -71,6 +71,20 @@ def test_every_second_is_accounted_for_and_each_restart_has_its_cost(run):
     }
     assert status.time.model_dump() == spent
     assert status.goodput == 60 / (77 + 30)
+
+
+def test_a_recovery_that_is_killed_costs_no_step_if_the_next_goes_on_from_memory(run):
+    with Lease.acquire(run) as lease:
+        attempt(run, lease, 1, 1000, range(1, 14), "start")
+        for number in (2, 3):
+            run.append(AttemptBegan(attempt=number, workers=1, reason="worker_lost"), lease.generation)
+        run.append(Restored(attempt=3, step=13, checkpoint=None, workers=[], saved_step=0), lease.generation)
+        copying = Copying(every=None, detail="node a is full")
+        write_progress(run, Progress(attempt=3, start_step=13, step=14, total=30, copying=copying))
+        status = read_status(run)
+    costs = [(one.restored_from, one.steps_lost) for one in status.attempts]
+    assert costs == [(None, 0), (None, 0), ("memory", 0)]
+    assert "none in memory (node a is full)" in describe(status)
 
 
 def test_a_run_is_running_only_while_its_driver_holds_it(run):

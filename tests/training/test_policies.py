@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from elastic.config.load import load_config
 from elastic.config.training import GuardConfig
-from elastic.runs.journal import History
+from elastic.runs.events import AttemptBegan, Restored
+from elastic.runs.history import History, JournalEntry
 from elastic.training.optim.loss_scaler import LossScaler
 from elastic.training.policy.cadence import Cadence, save_interval
 from elastic.training.policy.guard import Guard, GuardHistory
@@ -56,6 +57,25 @@ def config(**changes):
 
 def cadence(every):
     return Cadence(config(checkpoint={"every": every}), lambda step: step == 7, History([]), now=1000)
+
+
+def test_restarts_from_memory_neither_put_off_a_timed_save_nor_make_saves_more_frequent():
+    def after_ten_crashes(saved_step):
+        events = []
+        for attempt in range(1, 11):
+            events.append(AttemptBegan(attempt=attempt, workers=1, reason="worker_lost", time=1000))
+            events.append(
+                Restored(attempt=attempt, step=5, checkpoint="c", workers=[], saved_step=saved_step)
+            )
+        history = History(JournalEntry(generation=1, event=event) for event in events)
+        restarted = Cadence(config(), lambda step: False, history, now=1030)
+        restarted.set_clock(first.clock())
+        return next(now for now in range(1000, 2000) if restarted.time_to_save(now))
+
+    first = cadence("auto")
+    first.save_cost(2)
+    undisturbed = next(now for now in range(1000, 2000) if first.time_to_save(now))
+    assert after_ten_crashes(saved_step=None) < after_ten_crashes(saved_step=4) == undisturbed
 
 
 def test_saves_fall_on_steps_on_epochs_or_on_the_clock():

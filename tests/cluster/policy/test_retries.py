@@ -29,7 +29,7 @@ def test_failures_back_off_until_the_budget_is_spent(retries):
     assert "cluster.max_failures is 10" in str(verdict) and "may be out of memory" in str(verdict)
 
 
-def test_only_a_new_checkpoint_refills_the_budget(retries):
+def test_a_new_checkpoint_refills_the_budget_and_an_old_one_does_not(retries):
     for step in range(1, 100):
         retries.note_progress(step)
         assert retries.judge(LOST) == 0
@@ -82,3 +82,14 @@ def test_an_outage_of_the_hub_is_waited_out_and_spends_none_of_the_budget(retrie
     waits = [retries.judge(Failure("hub", "the Hub answered 503")) for _ in range(2000)]
     assert waits[:3] == [1, 2, 4] and set(waits[6:]) == {60}
     assert retries.judge(LOST) == 0
+
+
+def test_steps_kept_in_memory_excuse_lost_machines_but_not_running_out_of_memory(retries):
+    out_of_memory = Failure("memory", "rank 0 ran out of memory")
+    for step in range(1, 100):
+        assert retries.note_recovery(step)
+        assert retries.judge(LOST) == 0
+    assert not retries.note_recovery(99)
+    assert retries.judge(out_of_memory) == 1
+    assert retries.note_recovery(200)
+    assert isinstance(retries.judge(out_of_memory), TrainingFailedError)
