@@ -1,5 +1,6 @@
 """`elastic init`."""
 
+import shlex
 import textwrap
 from importlib import resources
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from elastic.cli.output import warn
 from elastic.errors import ConfigError, InputError
 from elastic.reports.text import printable
 
@@ -50,7 +52,7 @@ def init(
     if from_hf is None:
         text = (resources.files("elastic.config") / "starter.yaml").read_text(encoding="utf-8")
     else:
-        remarks, text = _convert([from_hf, *words], workers, task)
+        remarks, text = _convert([from_hf, *words], workers, task, to)
     if to == "-":
         print(text, end="")
         return
@@ -58,7 +60,7 @@ def init(
     print(*remarks, printable(f"wrote {to}; edit it, then run `elastic check {to}`"), sep="\n")
 
 
-def _convert(words: list[str], workers: int | None, task: str | None) -> tuple[list[str], str]:
+def _convert(words: list[str], workers: int | None, task: str | None, to: str) -> tuple[list[str], str]:
     """What the user should know, and the config with that as its opening comment."""
     import yaml
 
@@ -81,8 +83,15 @@ def _convert(words: list[str], workers: int | None, task: str | None) -> tuple[l
             "Not needed here:",
             textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "),
         ]
+    warnings = [*conversion.warnings]
+    if conversion.checkpoint:
+        command = shlex.join(["elastic", "import", conversion.checkpoint, _DEFAULT_FILE if to == "-" else to])
+        warnings.append(f"run `{command}` before `elastic train`, or the run starts from step 0")
+    for warning in warnings:
+        warn(warning)
+    opening = ["Converted from Hugging Face Trainer's arguments.", *(f"Warning: {one}" for one in warnings)]
+    header = "".join(f"# {line}\n" for line in printable("\n".join([*opening, *remarks])).splitlines())
     remarks = printable("\n".join(remarks)).splitlines()
-    header = "".join(f"# {line}\n" for line in ["Converted from Hugging Face Trainer's arguments.", *remarks])
     ordered = {key: conversion.config[key] for key in RunConfig.model_fields if key in conversion.config}
     return remarks, f"{header}\n{yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)}"
 

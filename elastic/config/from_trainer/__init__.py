@@ -44,3 +44,7 @@ class Conversion:
             )
         self.config: dict[str, Any] = plain_copy(draft.config, "the converted config")
         self.notes, self.unmapped = draft.notes, draft.unmapped
+        self.warnings = draft.warnings
+        """On those of `unmapped` that change what the run learns."""
+        self.checkpoint = draft.checkpoint
+        """What the command resumes from, which must be imported before the run trains."""

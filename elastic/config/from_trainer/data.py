@@ -138,7 +138,7 @@ def _listed_set(draft: Draft, name: str, entry: Any, folder: str) -> dict[str, A
     if other := [key for key in _NOT_TEXT if columns.get(key)]:
         draft.refuse("dataset", name, f"its rows have {other[0]}, and no task here reads that")
     if entry.get("num_samples"):
-        draft.skip(f"{name}.num_samples", entry["num_samples"], "every row is trained on, once an epoch")
+        draft.drop(f"{name}.num_samples", entry["num_samples"], "every row is trained on, once an epoch")
     if draft.get("task.type") != "sft":
         return found | {"text_field": columns.get("prompt", "instruction")}
     for tag, value in tags.items():

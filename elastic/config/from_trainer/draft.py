@@ -47,7 +47,9 @@ class Draft:
         self.config: dict[str, Any] = {}
         self.notes: list[str] = self.names(NOTES, separators="\n")
         self.unmapped: list[str] = []
+        self.warnings: list[str] = []
         self.refused: list[str] = []
+        self.checkpoint: str | None = None
         self.given = {key for key, value in self.left.items() if is_on(value)}
         self.toolkit = self._toolkit()
 
@@ -92,6 +94,11 @@ class Draft:
     def skip(self, key: str, value: Any, advice: str | None = None) -> None:
         """The run is the same kind of run without it."""
         self.unmapped.append(_line(key, value, advice))
+
+    def drop(self, key: str, value: Any, effect: str) -> None:
+        """As `skip`, for an argument without which the run learns something else."""
+        self.skip(key, value, effect)
+        self.warnings.append(_line(key, value, f"not carried over, so {effect}"))
 
     def refuse(self, key: str, value: Any, why: str) -> None:
         self.refused.append(_line(key, value, why))

@@ -14,7 +14,7 @@ _NOT_NEEDED = re.compile(
     r"preprocessing_(num_workers|batch_size)|dataset_num_proc|lazy_preprocess|(dataset_)?streaming|"
     r"low_cpu_mem_usage|[bf]+p?16_full_eval|(use_auth_|.*hub_)?token|use_fast_tokenizer|resize_vocab|"
     r"(gradient|activation)_checkpointing_kwargs|use_reentrant.*|zero3_(init_flag|save_16bit_model)|"
-    r"deepspeed_multinode_launcher|pad_to_m(ax_length|ultiple_of)|"
+    r"deepspeed_multinode_launcher|pad_to_m(ax_length|ultiple_of)|ignore_data_skip|"
     # These only tune a feature that is refused when it is on.
     r"bnb_4bit_.*|use_bnb_nested_quant|quantization_(method|type)|double_quantization|"
     r"freeze_(vision_tower|multi_modal_projector|trainable_.*)"
@@ -33,8 +33,7 @@ _NEUTRAL: dict[str, list[object]] = {
 
 _CHANGES_THE_RUN = {
     r"(.*_)?resume(_.*)?": (
-        "a Trainer checkpoint's step and optimizer state cannot be read, so the run would start again. To "
-        "start a new run from its weights, give its folder as --model_name_or_path"
+        "the run would start again; give the checkpoint as --resume_from_checkpoint, for `elastic import`"
     ),
     r"(.*_)?(q_?lora|load_in_.*|[48]bit|bits|quant.*|gptq|awq)(_.*)?": (
         "weights are never quantised, so the model would differ, and need more memory"
@@ -53,10 +52,12 @@ _CHANGES_THE_RUN = {
     r"new_special_tokens_config": "list the tokens in model.add_special_tokens",
 }
 _MUST_BE_KNOWN = ("stage", "finetuning_type", "train_type", "task_name")
-_EVERY_ROW = "every row is trained on; to use fewer, give a smaller file"
+_CHANGES_THE_RESULT = {
+    r"max_(train_)?samples": "every row is trained on, and an epoch is longer; give a smaller file",
+    r"label_smoothing(_factor)?": "the loss is plain cross-entropy, and is lower than Trainer's would be",
+    r"(.*_)?neftune(_.*)?": "no noise is added to the embeddings",
+}
 _ADVICE = {
-    "max_samples": _EVERY_ROW,
-    "max_train_samples": _EVERY_ROW,
     "push_to_hub": "upload the folder that `elastic export` writes",
     "auto_find_batch_size": "the batch is fixed for a run; `elastic check` estimates the memory",
     "save_only_model": "checkpoints always hold what resuming needs; `elastic export` writes the model alone",
@@ -91,6 +92,8 @@ def sort_leftovers(draft: Draft) -> list[str]:
             not_needed.append(key)
         elif why := _why_refused(key):
             draft.refuse(key, value, why)
+        elif effect := _first_match(_CHANGES_THE_RESULT, key):
+            draft.drop(key, value, effect)
         elif key.startswith("$"):
             draft.skip(key, value, "the script does not set it, and it may hold any flags")
         else:
@@ -99,5 +102,9 @@ def sort_leftovers(draft: Draft) -> list[str]:
 
 
 def _why_refused(key: str) -> str | None:
+    return _first_match(_CHANGES_THE_RUN, key)
+
+
+def _first_match(reasons: dict[str, str], key: str) -> str | None:
     name = key.lower().strip("${}[@*]")[:100]
-    return next((why for pattern, why in _CHANGES_THE_RUN.items() if re.fullmatch(pattern, name)), None)
+    return next((why for pattern, why in reasons.items() if re.fullmatch(pattern, name)), None)

@@ -45,6 +45,10 @@ def _identity(draft: Draft) -> None:
     output = str(draft.take("output_dir", "runs/my-run")).replace("\\", "/").rstrip("/")
     storage, _, folder = output.rpartition("/")
     draft.set("name", re.sub(r"[^\w.-]+", "-", folder).lstrip("._-") or "my-run")
+    if resume := draft.first("resume_from_checkpoint"):
+        # A run inside Trainer's folder would go when that is deleted.
+        draft.set("name", f"{draft.get('name')}-continued")
+        draft.checkpoint = output if str(resume).lower() in ("true", "yes") else str(resume)
     draft.set("storage", storage or ("/" if output.startswith("/") else "."))
     if draft.left.get("run_name") in (output, folder):
         del draft.left["run_name"]
@@ -103,7 +107,7 @@ def _optimizer(draft: Draft) -> None:
         draft.set("optimizer.type", kind)
         draft.notes.append("Adafactor here scales each update by the tensor's RMS, which Trainer turns off.")
     elif kind not in _ADAMW:
-        draft.skip("optim", kind, "optimizer.type is adamw, adam, rms_adamw or adafactor; adamw was chosen")
+        draft.drop("optim", kind, "adamw was chosen; see optimizer.type")
     draft.set("optimizer.lr", draft.number("learning_rate", 2e-5 if draft.toolkit is Toolkit.TRL else 5e-5))
     draft.set("optimizer.betas", [draft.number("adam_beta1", 0.9), draft.number("adam_beta2", 0.999)])
     draft.set("optimizer.eps", draft.number("adam_epsilon", 1e-8))
@@ -140,7 +144,7 @@ def _schedule(draft: Draft) -> None:
         if options.pop("decay_type", "cosine") != "linear":
             draft.notes.append("The closing decay of wsd is linear here, where Trainer's is a curve.")
     else:
-        draft.skip("lr_scheduler_type", kind, "no schedule here has its shape; linear was chosen")
+        draft.drop("lr_scheduler_type", kind, "linear was chosen; no schedule here has its shape")
     draft.set("schedule", schedule)
     draft.left["lr_scheduler_kwargs"] = options
 

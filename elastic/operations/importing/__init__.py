@@ -19,6 +19,7 @@ from elastic.operations.importing.formats.foreign import Foreign
 from elastic.operations.importing.matching import match
 from elastic.operations.importing.writing import write_checkpoint
 from elastic.runs.run import Run
+from elastic.runs.storage import Folder
 from elastic.training.optim.loss_scaler import LossScaler
 from elastic.training.setup.job import Job, prepare
 from elastic.training.setup.model import build_model, on_any_machine, ties
@@ -64,6 +65,8 @@ def import_checkpoint(
         "the source's order of data cannot carry over. The run goes on in its own order, so until the end of "
         "this epoch some samples come again and others do not come"
     )
+    if f"{Folder(loaded.run_location)}/".startswith(f"{Folder(source)}/"):
+        warnings.append(f"the run is stored inside {source}, so deleting that would delete the run")
     return _take_over(foreign, prepare(loaded, progress), warnings, warn, progress, step, {}, dry_run)
 
 

@@ -63,7 +63,7 @@ def list_sets(**sets):
         (f"{FACTORY} --train_from_scratch", "train_from_scratch"),
         ("python run_clm.py --do_eval", "does not train"),
         ("python run_clm.py --config_name gpt2", "config_name"),
-        ("python run_clm.py --resume_from_checkpoint out/checkpoint-5", "would start again"),
+        ("python go.py --resume out/checkpoint-5", "would start again"),
         ("python run_clm.py --resume_from_checkpoint $LAST", "resume_from_checkpoint"),
         ("python go.py --seed 1 $LORA_FLAGS", "$LORA_FLAGS"),
         ("python go.py --freeze_layers 4", "model.freeze"),
