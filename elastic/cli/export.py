@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from elastic.cli.arguments import AsJson, RunLocation, WhichCheckpoint, open_run
-from elastic.cli.output import print_json
+from elastic.cli.arguments import AsJson, Overrides, RunLocation, WhichCheckpoint, open_run
+from elastic.cli.output import print_json, warn
+from elastic.errors import InputError
 from elastic.reports import units
 
 
@@ -41,20 +42,33 @@ def export(
     print(f"exported step {exported.step}{score} to {to}")
 
 
-def evaluate(location: RunLocation, checkpoint: WhichCheckpoint = "best", as_json: AsJson = False) -> None:
-    """Measure a checkpoint's eval loss again."""
+def evaluate(
+    location: RunLocation,
+    overrides: Overrides = None,
+    checkpoint: WhichCheckpoint = "best",
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Score this file, folder or glob instead. Repeat it for more."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a checkpoint's eval loss again, or on other files."""
+    if stray := next((word for word in overrides or () if not (data and "=" in word)), None):
+        raise InputError(f"{stray}: each file needs a --data of its own, and overrides go with --data")
     run = open_run(location)
     # Libraries and users' tasks print.
     with contextlib.redirect_stdout(sys.stderr):
-        from elastic.operations.rescore import rescore
+        from elastic.operations.rescore import rescore, score_files
 
-        scores = rescore(run, checkpoint)
+        scores = (
+            score_files(run, data, checkpoint, overrides or (), warn) if data else rescore(run, checkpoint)
+        )
     if as_json:
         print_json(scores)
         return
     recorded = scores["recorded_eval_loss"]
     then = "none recorded" if recorded is None else f"recorded {units.loss(recorded)}"
-    print(f"step {scores['step']}: eval loss {units.loss(scores['eval_loss'])} ({then})")
+    print(f"step {scores['step']}: eval loss {units.loss(scores['eval_loss'])} ({', '.join(data or [then])})")
     if len(scores["eval_losses"]) > 1:
         for name, value in scores["eval_losses"].items():
             print(f"  {name}: {units.loss(value)}")

@@ -24,7 +24,7 @@ from elastic.data.tokenizers import tokenizer_fingerprint
 from elastic.encoding import escape_stray_bytes
 from elastic.errors import DamagedTokensError, DataError, ElasticError, StorageError
 
-__all__ = ["PreparedData", "PreparedSet", "Progress", "Workers", "prepare_data"]
+__all__ = ["PreparedData", "PreparedSet", "Progress", "Workers", "prepare_data", "prepare_eval_sets"]
 
 _WORTH_COMPARING = 256 << 20
 """Files of more bytes are not tokenised again only to see whether the encoder has changed their tokens."""
@@ -69,6 +69,20 @@ def prepare_data(
         stand_ins=preparer.stand_ins,
         pins=finder.pins,
     )
+
+
+def prepare_eval_sets(
+    config: RunConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    encoder: Encoder,
+    vocab_size: int | None,
+    progress: Progress | None = None,
+) -> list[PreparedSet]:
+    """Those of `data.eval` alone. The training files need not be there."""
+    runner, finder = JobRunner(on_local_cores, progress or (lambda *_: None)), _Finder({}, None, False)
+    held = [finder.find(one, "eval") for one in config.data.eval_sets]
+    preparer = _Preparer(config, tokenizer, vocab_size or len(tokenizer), runner, encoder, tuple, True)
+    return [preparer.prepare(found, split=False)[0] for found in held]
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,11 @@ class EvalSet:
     def __len__(self) -> int:
         return self._size
 
+    @property
+    def left_out(self) -> int:
+        """The samples that `eval.max_samples` keeps from being scored."""
+        return len(self._view) - self._size
+
     def read_ahead(self, places: Iterable[int]) -> None:
         """Say which samples will be asked for, in order, so that those in a bucket are read early."""
         self._coming = deque(places if self._store.is_remote else ())
