@@ -106,7 +106,7 @@ class Catalog:
     def best(self) -> Checkpoint | None:
         """Raises DamagedCheckpointError if the best cannot be read."""
         survey = self.survey()
-        step = self._best_step(survey)
+        step = self.best_step(survey)
         return None if step is None else self._pick(survey, step, "best")
 
     def select(self, which: str | int) -> Checkpoint:
@@ -119,7 +119,7 @@ class Catalog:
             return self._pick(survey, max(steps), which)
         if which != "best":
             return self._pick(survey, int(which) if str(which).isdecimal() else None, which)
-        if (best := self._best_step(survey)) is None:
+        if (best := self.best_step(survey)) is None:
             raise CheckpointError(f"no checkpoint of {self.run.location} has an eval loss; ask for latest")
         return self._pick(survey, best, which)
 
@@ -150,7 +150,7 @@ class Catalog:
         except DamagedCheckpointError as damage:
             return damage
 
-    def _best_step(self, survey: Survey) -> int | None:
+    def best_step(self, survey: Survey) -> int | None:
         lost = map(self._as_committed, survey.unreadable)
         return next(iter(ranking([*(one.manifest for one in survey.kept), *lost])), None)
 

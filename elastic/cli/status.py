@@ -52,7 +52,11 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
     facts = {
         "durable step": status.durable_step,
         "loss": status.loss is not None and units.loss(status.loss),
-        "eval loss": status.eval_loss is not None and units.loss(status.eval_loss),
+        "rate": status.lr is not None and f"{status.lr:.3g}",
+        "grad norm": status.grad_norm is not None and f"{status.grad_norm:.3g}",
+        "eval loss": _eval_loss(status),
+        "best step": status.best_step is not None
+        and f"{status.best_step} (eval loss {units.loss(status.best_eval_loss)})",
         "speed": status.tokens_per_second is not None and f"{status.tokens_per_second:,.0f} tokens/s",
         "MFU": status.mfu is not None and f"{status.mfu:.1%}",
         "peak memory": status.peak_memory_bytes is not None and units.size(status.peak_memory_bytes),
@@ -75,6 +79,12 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
         rows = ([name, units.duration(seconds), f"{seconds / total:.1%}"] for name, seconds in spent)
         parts.append(table(["time", units.duration(total), ""], rows))
     return printable("\n\n".join(parts))
+
+
+def _eval_loss(status: "RunStatus") -> str | bool:
+    if status.initial_eval_loss is None:
+        return status.eval_loss is not None and units.loss(status.eval_loss)
+    return f"{units.loss(status.eval_loss)} ({units.loss(status.initial_eval_loss)} before the first step)"
 
 
 def _headline(status: "RunStatus") -> str:

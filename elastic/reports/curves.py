@@ -5,12 +5,15 @@ from collections.abc import Iterable
 
 from elastic.reports.charts import Curve, Point
 from elastic.runs.metrics import Row
+from elastic.runs.progress import InitialScore
 
 _THROUGHPUT_POINTS = 200
 
 
 class Curves:
-    def __init__(self, rows: Iterable[Row], steps: int, marked: Iterable[int]) -> None:
+    def __init__(
+        self, rows: Iterable[Row], steps: int, marked: Iterable[int] = (), initial: InitialScore | None = None
+    ) -> None:
         """`steps` is how many rows there should be, and `marked` are the steps whose own loss is wanted."""
         self.loss, self.rate, self.eval_loss = Curve(), Curve(), Curve()
         self.eval_losses: defaultdict[str, Curve] = defaultdict(Curve)
@@ -18,6 +21,8 @@ class Curves:
         self.tokens = self.peak_memory_bytes = 0
         self._rated_seconds = self._seconds_at_peak = 0.0
         self.loss_at: dict[int, float | None] = dict.fromkeys(marked)
+        if initial:
+            self.eval_loss.add(initial.step, initial.eval_loss)
         for row in rows:
             self._add(row["step"], row)
 

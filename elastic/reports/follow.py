@@ -4,6 +4,7 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from elastic.checkpoint.catalog import Catalog, Survey
 from elastic.errors import ElasticError
 from elastic.reports import units
 from elastic.reports.status import RunStatus
@@ -31,6 +32,8 @@ class Follower:
         self._notices_seen: dict[int, int] = {}
         """By attempt, for those that may have more to say."""
         self._waiting: str | None = None
+        self._survey = Survey()
+        self._best_step: int | None = None
 
     def start(self, run: Run) -> None:
         self._terminal.say(f"run {run.location}")
@@ -82,11 +85,18 @@ class Follower:
             (self._terminal.warn if line.warning else self._terminal.say)(line.text)
         if waiting and waiting != self._waiting:
             self._terminal.say(waiting)
+        if lines:  # Every save and restart has one, and nothing else changes the best.
+            self._find_best(Catalog(run))
         if progress and progress[-1].attempt == history.last_attempt:
             self._show(progress[-1])
 
         self._seen, self._waiting = history, waiting
         self._notices_seen = {attempt: n for attempt, n in seen.items() if attempt == history.last_attempt}
+
+    def _find_best(self, catalog: Catalog) -> None:
+        with suppress(ElasticError):
+            self._survey = catalog.survey(self._survey.manifests)
+            self._best_step = catalog.best_step(self._survey)
 
     def _show(self, progress: Progress) -> None:
         if progress.step == progress.start_step:
@@ -100,6 +110,12 @@ class Follower:
             figures.append(
                 f"ETA {units.duration(progress.seconds_per_step * (progress.total - progress.step))}"
             )
+        if progress.lr is not None:
+            figures.append(f"lr {progress.lr:.2e}")
+        if progress.grad_norm is not None:
+            figures.append(f"grad {progress.grad_norm:.3g}")
+        if self._best_step is not None:
+            figures.append(f"best step {self._best_step}")
         self._terminal.progress("training", progress.step, progress.total, "  ".join(figures))
 
 

@@ -11,6 +11,7 @@ from elastic.reports.curves import Curves
 from elastic.reports.status import RunStatus, StatusReader
 from elastic.reports.templates import render
 from elastic.runs.metrics import iter_metrics
+from elastic.runs.progress import read_initial_score
 from elastic.runs.run import Run
 
 _CLOCKS = [(86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
@@ -20,7 +21,7 @@ _SET_STYLES = 4
 def render_report(run: Run) -> str:
     reader = StatusReader(run)
     status, kept = reader.read(), Catalog(run).kept()
-    curves = Curves(iter_metrics(run), status.step, marked=(one.step for one in kept))
+    curves = Curves(iter_metrics(run), status.step, (one.step for one in kept), read_initial_score(run))
     best = [one.eval_loss for one in kept if "best" in one.kept_for and one.eval_loss is not None]
     restarts = [
         Mark("restart", "restart", one.start_step, None, f"attempt {one.attempt}: {one.reason} {one.detail}")

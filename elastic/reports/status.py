@@ -10,7 +10,7 @@ from elastic.runs.events import AttemptBegan, Extended, Restored, Rewound, Worke
 from elastic.runs.history import History
 from elastic.runs.holders import Holder
 from elastic.runs.lease import lease_holder, lease_trouble
-from elastic.runs.progress import Copying, iter_progress, read_waiting
+from elastic.runs.progress import Copying, iter_progress, read_initial_score, read_waiting
 from elastic.runs.run import Run
 
 __all__ = ["AttemptStatus", "RunStatus", "StatusReader", "TimeSpent", "read_status"]
@@ -29,7 +29,15 @@ class RunStatus(BaseModel):
     durable_step: int
     """The step of the newest checkpoint."""
     loss: float | None
+    lr: float | None = None
+    grad_norm: float | None = None
     eval_loss: float | None
+    initial_eval_loss: float | None = None
+    """Of pretrained or imported weights, before the run's first step."""
+    initial_eval_metrics: dict[str, float | None] = {}
+    best_step: int | None = None
+    """That of the checkpoint that `--checkpoint best` means."""
+    best_eval_loss: float | None = None
     tokens_per_second: float | None
     mfu: float | None = None
     peak_memory_bytes: int | None = None
@@ -79,7 +87,10 @@ class StatusReader:
         # A driver records the end and then lets go, so in this order a clean end never looks like a death.
         generation = run.newest_generation()
         holder = lease_holder(run, generation)
-        latest = Catalog(run).latest()
+        catalog = Catalog(run)
+        survey = catalog.survey()
+        kept = {one.step: one for one in survey.kept}
+        latest, best_step = kept[max(kept)] if kept else None, catalog.best_step(survey)
         progress = {
             one.attempt: one.model_copy(update={"notices": []}) for one in iter_progress(run, self._unsettled)
         }
@@ -106,10 +117,9 @@ class StatusReader:
         current = progress.get(history.last_attempt)
         pace = current.seconds_per_step if current and training else None
         restored = history.last(Restored)
-        scores = [
-            current.eval_loss if current and current.step == step else None,
-            latest and latest.eval_loss,
-        ]
+        now = current if current and current.step == step else None
+        scores = [now and now.eval_loss, latest and latest.eval_loss]
+        initial = read_initial_score(run)
         return RunStatus(
             name=run.folder.name,
             location=run.location,
@@ -118,8 +128,14 @@ class StatusReader:
             step=step,
             total_steps=total_steps,
             durable_step=durable_step,
-            loss=current.loss if current and current.step == step else None,
+            loss=now.loss if now else None,
+            lr=now.lr if now else None,
+            grad_norm=now.grad_norm if now else None,
             eval_loss=next((score for score in scores if isinstance(score, float)), None),
+            initial_eval_loss=initial.eval_loss if initial else None,
+            initial_eval_metrics=initial.eval_metrics if initial else {},
+            best_step=best_step,
+            best_eval_loss=kept[best_step].eval_loss if best_step in kept else None,
             tokens_per_second=current.tokens_per_second if current and training else None,
             mfu=current.mfu if current and training else None,
             peak_memory_bytes=current.peak_memory_bytes if current else None,

@@ -2,17 +2,18 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from elastic.errors import DamagedRunError
-from elastic.runs.formats import Amount, Count, Stored, UnixTime, parse
+from elastic.runs.formats import Amount, Count, Stored, UnixTime, finite, parse
 from elastic.runs.run import Run
 
 _PROGRESS_NAME = re.compile(r"(\d{6})\.json")
 _WAITING = "waiting.json"
+_INITIAL_SCORE = "initial-score.json"
 _FILES_AT_ONCE = 64
 
 
@@ -45,6 +46,8 @@ class Progress(Stored):
     step: Count
     total: Count
     loss: float | None = None
+    lr: float | None = None
+    grad_norm: float | None = None
     eval_loss: float | None = None
     """The attempt's most recent."""
     tokens_per_second: Amount | None = None
@@ -66,6 +69,14 @@ class Progress(Stored):
     notices: list[Notice] = Field(default_factory=list)
     """The most recent."""
     time: UnixTime = Field(default_factory=time.time)
+
+
+class InitialScore(Stored):
+    """That of the weights that the run began from."""
+
+    step: Count
+    eval_loss: float | None
+    eval_metrics: dict[str, float | None]
 
 
 class _Waiting(Stored):
@@ -90,6 +101,21 @@ def iter_progress(run: Run, from_attempt: int = 0) -> Iterator[Progress]:
     attempts = _attempts_with_progress(run, from_attempt)
     for start in range(0, len(attempts), _FILES_AT_ONCE):
         yield from _read(run, attempts[start : start + _FILES_AT_ONCE]).values()
+
+
+def write_initial_score(run: Run, step: int, loss: float, metrics: Mapping[str, float]) -> None:
+    score = InitialScore(step=step, eval_loss=finite(loss), eval_metrics=finite(dict(metrics)))
+    run.folder.write(_INITIAL_SCORE, score.to_bytes())
+
+
+def read_initial_score(run: Run) -> InitialScore | None:
+    try:
+        return parse(InitialScore, run.folder.read(_INITIAL_SCORE), run.folder / _INITIAL_SCORE)
+    except FileNotFoundError:
+        return None
+    except DamagedRunError as error:
+        run.note_damage(str(error))
+        return None
 
 
 def set_waiting(run: Run, text: str | None) -> None:

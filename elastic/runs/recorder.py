@@ -73,6 +73,7 @@ class Recorder:
                 progress.training_began = progress.last_step_ended - spent
             if row["step"] > progress.step:
                 progress.step, progress.loss = row["step"], row.get("loss")
+                progress.lr, progress.grad_norm = row.get("lr"), row.get("grad_norm")
                 self._recent.append((time.monotonic(), self._recent[-1][1] + (row.get("tokens") or 0)))
 
     def unflushed(self) -> list[Row]:

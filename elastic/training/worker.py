@@ -30,6 +30,7 @@ from elastic.training.resume.probe import Prober
 from elastic.training.resume.restore import Restorer
 from elastic.training.run_state import RunState
 from elastic.training.setup.device import claim_device, offloads_optimizer
+from elastic.training.setup.initial_score import score_start
 from elastic.training.setup.job import Job
 from elastic.training.state import TrainingState
 from elastic.training.step.evaluation import Evaluator
@@ -96,6 +97,10 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
             restorer.catch_up(start, checkpointer, recorder)
             place = (start.step, timeline.total, job.steps_per_epoch, ranks.rank, ranks.size)
             callbacks.start(Context(*place, task, state.model, partial(host.reached, "evaluate")))
+            if job.scores_start(history, start.step):
+                score_start(
+                    evaluate, partial(host.reached, "evaluate", start.step), run, start.step, recorder
+                )
             outcome = Loop(
                 host=host,
                 ranks=ranks,

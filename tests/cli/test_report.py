@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from elastic.config.load import load_config
-from elastic.runs.events import RunEnded, SetAside
+from elastic.runs.events import Adopted, RunEnded, SetAside
 from tests.support.cli import elastic
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
@@ -99,3 +99,25 @@ def test_chromium_draws_the_page_with_users_text_as_text(marked_up, tmp_path):
         colour: count for count, colour in Image.open(tmp_path / "page.png").convert("RGB").getcolors(1 << 24)
     }
     assert pixels[(0xD9, 0x6A, 0x0B)] > 300  # the eval loss, drawn across the chart
+
+
+def test_several_runs_share_each_chart_and_their_differences_are_listed_as_text(tmp_path):
+    locations = []
+    for storage, lr, first in (("a", 0.125, 1), ("b", 0.5, 3)):
+        overrides = (f"storage={tmp_path / storage}", f"optimizer.lr={lr}")
+        with held_run(minimal_config(*overrides, task={"note": MARKUP if first > 1 else ""})) as (
+            run,
+            generation,
+        ):
+            if first > 1:
+                run.append(Adopted(how="import", source=MARKUP, step=first - 1), generation)
+            with attempt(run, generation, first - 1) as recorder:
+                record_steps(recorder, range(first, 6), loss=lr, eval_loss=lr)
+        locations.append(run.location)
+    assert elastic("report", *locations, locations[0], "--to", tmp_path / "both.html").code == 0
+    page = Page((tmp_path / "both.html").read_text())
+    assert [page.count(f"line run{number}") for number in range(3)] == [4, 4, 0]
+    assert (page.count("dot run0"), page.count("dot run1"), page.count("mark run1")) == (5, 3, 2)
+    assert "optimizer.lr0.1250.5" in page.text and "optimizer.eps" not in page.text
+    assert all(location in page.text for location in locations), "runs of one name are told apart"
+    assert page.text.count(MARKUP) == 4 and not {tag for tag, _ in page.tags} & {"script", "img"}

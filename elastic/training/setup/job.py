@@ -98,6 +98,12 @@ class Job:
             Evaluator(task, runner, ranks).evaluate, [EvalSet(one, task) for one in self.data.eval]
         )
 
+    def scores_start(self, history: History, step: int) -> bool:
+        """Whether the weights at `step` are a pretrained model's or an import's. A fork's have a score."""
+        if origin := history.origin:
+            return origin.how == "import" and step == origin.step
+        return step == 0 and bool(self.config.model.name)
+
     def timeline(self, history: History) -> Timeline:
         return Timeline(self.config, self.steps, history)
 
