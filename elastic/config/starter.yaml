@@ -57,3 +57,4 @@ cluster:
 tracking:
   tensorboard: true     # written to <storage>/<name>/tensorboard
   wandb: false
+  mlflow: false

@@ -23,6 +23,7 @@ _RENAMED = {
     "deepspeed": "deepspeed",
 }
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+_TRACKERS = ("wandb", "mlflow")
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 
 
@@ -177,7 +178,8 @@ def _cadence(draft: Draft, ours: str, theirs: str, default: str | bool) -> None:
 
 def _tracking(draft: Draft) -> None:
     names = draft.names("report_to")
-    if "wandb" in names:
-        draft.set("tracking.wandb", True)
-    if others := [name for name in names if is_on(name) and name not in ("wandb", "tensorboard", "all")]:
-        draft.skip("report_to", others, "TensorBoard and Weights & Biases are built in")
+    for name in _TRACKERS:
+        if name in names:
+            draft.set(f"tracking.{name}", True)
+    if others := [name for name in names if is_on(name) and name not in (*_TRACKERS, "tensorboard", "all")]:
+        draft.skip("report_to", others, "TensorBoard, Weights & Biases and MLflow are built in")

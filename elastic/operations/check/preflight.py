@@ -28,7 +28,7 @@ from elastic.operations.check.estimates import (
 from elastic.operations.check.saves import save_warnings
 from elastic.operations.check.trial import try_a_step
 from elastic.reports import units
-from elastic.reports.tracking.wandb import missing_package
+from elastic.reports.tracking import missing_package
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
 from elastic.training.setup.job import prepare

@@ -4,14 +4,17 @@ They are fed from the stored metrics, not from the loop, so a replayed step appe
 down catches up later, and none can slow a step or fail a run.
 """
 
+import importlib.util
 import threading
 from collections.abc import Callable
 from typing import Protocol
 
 from elastic.config.schema import RunConfig
+from elastic.config.tracking import TrackingConfig
 from elastic.errors import ConfigError, ElasticError
+from elastic.reports.tracking.mlflow import MlflowMirror
 from elastic.reports.tracking.tensorboard import TensorBoardMirror
-from elastic.reports.tracking.wandb import WandbMirror, missing_package
+from elastic.reports.tracking.wandb import WandbMirror
 from elastic.runs.holders import newest_generation
 from elastic.runs.run import Run
 
@@ -24,6 +27,14 @@ class Tracker(Protocol):
 
     def sync(self, *, last: bool) -> None:
         """Catch up with the run. Until the `last` time, its newest row may still gain fields."""
+
+
+def missing_package(tracking: TrackingConfig) -> str | None:
+    """What to tell the user, if the config asks for a tracker that this machine lacks."""
+    for name in ("wandb", "mlflow"):
+        if getattr(tracking, name) and not importlib.util.find_spec(name):
+            return f"tracking.{name} needs the {name} package wherever `train` runs; run `pip install {name}`"
+    return None
 
 
 class Trackers:
@@ -44,6 +55,8 @@ class Trackers:
         mirrors: list[Tracker] = [TensorBoardMirror(run)] if self._config.tracking.tensorboard else []
         if self._config.tracking.wandb:
             mirrors.append(WandbMirror(run, self._config))
+        if self._config.tracking.mlflow:
+            mirrors.append(MlflowMirror(run, self._config))
         generation = run.newest_generation()
         for mirror in mirrors:
             thread = threading.Thread(target=self._feed, args=(mirror, run, generation), name=mirror.name)

@@ -16,7 +16,7 @@ torchrun --nproc-per-node=4 --nnodes 2 examples/run_clm.py \\
   --model_name_or_path gpt2 --train_file "my data/train.jsonl" --block_size 256 \\
   --output_dir ${OUT}/clm --learning_rate $RATE --warmup_ratio 0.03 --bf16 --fp16 False \\
   --per_device_train_batch_size 2 --gradient_accumulation_steps 3 --max_steps 1000 \\
-  --eval_strategy steps --eval_steps 0.1 --save_strategy epoch --report_to wandb mlflow \\
+  --eval_strategy steps --eval_steps 0.1 --save_strategy epoch --report_to wandb mlflow neptune \\
   --use_peft --lora_target_modules q_proj v_proj --logging_steps 10 --hub_token hf_secret \\
   --neftune_noise_alpha 5 --seed $UNSET 2>&1 | tee --append log
 """
@@ -37,7 +37,7 @@ def test_a_launch_script_becomes_the_same_run(tmp_path, newline, continuation):
     assert (config.train.steps, config.train.precision, config.optimizer.lr) == (1000, "bf16", 3e-5)
     assert (config.schedule.warmup, config.eval.every, config.checkpoint.every) == (0.03, 100, "epoch")
     assert config.model.lora.target_modules == ["q_proj", "v_proj"]
-    assert config.tracking.wandb
+    assert config.tracking.wandb and config.tracking.mlflow
     assert [line.split()[0] for line in conversion.unmapped] == ["seed", "report_to", "neftune_noise_alpha"]
     assert conversion.not_needed == ["logging_steps", "hub_token"]
     assert "hf_secret" not in repr(vars(conversion) | {"_left": None})
