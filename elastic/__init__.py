@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from elastic.config.load import load_config as load_config
     from elastic.config.schema import RunConfig as RunConfig
     from elastic.config.section import Section as Section
+    from elastic.data.documents import Document as Document
+    from elastic.data.documents import Malformed as Malformed
+    from elastic.data.documents import Unusable as Unusable
     from elastic.data.packing import Blocks as Blocks
+    from elastic.data.rows import RowEncoder as RowEncoder
+    from elastic.data.rows import Rows as Rows
     from elastic.errors import CheckpointError as CheckpointError
     from elastic.errors import ConfigError as ConfigError
     from elastic.errors import DataError as DataError
@@ -52,7 +57,9 @@ _HOMES = {
     "elastic.config.load": ["load_config"],
     "elastic.config.schema": ["RunConfig"],
     "elastic.config.section": ["Section"],
+    "elastic.data.documents": ["Document", "Malformed", "Unusable"],
     "elastic.data.packing": ["Blocks"],
+    "elastic.data.rows": ["RowEncoder", "Rows"],
     "elastic.errors": [
         "CheckpointError",
         "ConfigError",

@@ -116,6 +116,7 @@ def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
         "step": checkpoint.step,
         "path": checkpoint.folder.location,
         "eval_loss": checkpoint.eval_loss,
+        "eval_metrics": checkpoint.eval_metrics,
         "kept_for": checkpoint.kept_for,
         "digest": checkpoint.digest,
         "bytes": checkpoint.manifest.size,
@@ -124,12 +125,14 @@ def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row["eval_metrics"] if "/" not in name))
     return table(
-        ["step", "eval loss", "kept for", "size", "saved", "path"],
+        ["step", "eval loss", *names, "kept for", "size", "saved", "path"],
         (
             [
                 row["step"],
                 units.loss(row["eval_loss"]),
+                *(units.metric(row["eval_metrics"].get(name)) for name in names),
                 ", ".join(row["kept_for"]),
                 units.size(row["bytes"]),
                 time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"])),

@@ -69,6 +69,8 @@ def evaluate(
     recorded = scores["recorded_eval_loss"]
     then = "none recorded" if recorded is None else f"recorded {units.loss(recorded)}"
     print(f"step {scores['step']}: eval loss {units.loss(scores['eval_loss'])} ({', '.join(data or [then])})")
+    if scores["eval_metrics"]:
+        print(f"  {units.metrics(scores['eval_metrics'])}")
     if len(scores["eval_losses"]) > 1:
         for name, value in scores["eval_losses"].items():
             print(f"  {name}: {units.loss(value)}")

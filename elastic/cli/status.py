@@ -55,6 +55,7 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
         "rate": status.lr is not None and f"{status.lr:.3g}",
         "grad norm": status.grad_norm is not None and f"{status.grad_norm:.3g}",
         "eval loss": _eval_loss(status),
+        "metrics": units.metrics(status.eval_metrics) or False,
         "best step": status.best_step is not None
         and f"{status.best_step} (eval loss {units.loss(status.best_eval_loss)})",
         "speed": status.tokens_per_second is not None and f"{status.tokens_per_second:,.0f} tokens/s",

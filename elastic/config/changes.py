@@ -17,6 +17,8 @@ MAY_CHANGE = (
     "tracking",
     "eval.every",
     "eval.patience",
+    "eval.generations",
+    "eval.max_new_tokens",
     "train.threads",
     "train.activation_checkpointing",
     "model.trust_remote_code",

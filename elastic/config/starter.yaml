@@ -7,7 +7,7 @@ storage: runs           # a folder that every node shares, s3://... or gs://...
 seed: 0
 
 task:
-  type: causal_lm       # sft, bert, t5, condenser, cocondenser, or package.module:Class
+  type: causal_lm       # sft, dpo, classify, seq2seq, mlm, bert, t5, condenser, cocondenser, or package.module:Class
 
 model:
   # A small GPT with random weights, which needs no download.

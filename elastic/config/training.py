@@ -93,6 +93,11 @@ class EvalConfig(Section):
     several eval sets, `SET/NAME` or `SET/loss` takes one set's."""
     mode: Literal["min", "max"] | None = None
     """Whether the lowest or the highest `metric` is best. Give it with `metric`."""
+    generations: NonNegativeInt = 0
+    """At each evaluation, have the model write its greedy answer to this many eval samples, for the report
+    and the trackers."""
+    max_new_tokens: PositiveInt = 64
+    """The most tokens of each of those answers."""
 
     @model_validator(mode="after")
     def _has_a_direction(self) -> "EvalConfig":

@@ -1,7 +1,7 @@
 """What a task and the token store say to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +23,19 @@ class Document:
     """What the row lost, if it was cut short. Such rows are counted by this and reported."""
     warnings: tuple[str, ...] = ()
     """Phrases to count and report, each of which follows its count: `answer(s) lost their reasoning`."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """Labels, scores and the like: numbers or arrays of them, by name. They are read back as arrays."""
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[Sequence[int] | np.ndarray], **others: Any) -> "Document":
+        """Several sequences of tokens, which `parts` gives back."""
+        filled = [np.asarray(part) for part in parts if len(part)]
+        tokens = np.concatenate(filled) if filled else np.empty(0, np.int64)
+        return cls(tokens, np.cumsum([len(part) for part in parts]), **others)
+
+    def parts(self) -> list[np.ndarray]:
+        """The tokens, cut at the boundaries."""
+        return [self.tokens] if self.boundaries is None else np.split(self.tokens, self.boundaries[:-1])
 
 
 @dataclass(frozen=True)
@@ -42,8 +55,9 @@ class Malformed:
 class Encoder(Protocol):
     """Turns rows into documents.
 
-    It may also have `optional_fields`, the columns that a row brings along if it has them; and `reads_json`,
-    true to be given a table's nested values as JSON would give them.
+    It may also have `optional_fields`, the columns that a row brings along if it has them; `reads_json`,
+    true to be given a table's nested values as JSON would give them; and `reads_class_names`, true to be
+    given the name of a class that a table of `datasets` holds as a number.
     """
 
     @property

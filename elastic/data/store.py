@@ -41,7 +41,7 @@ class TokenStore(ABC):
 
     @abstractmethod
     def mask_window(self, start: int, stop: int) -> np.ndarray | None:
-        """Which of a window's tokens are labels. None if no document of the set has a loss mask."""
+        """Which of a window's tokens are labels. None if no document of the set has a loss mask or fields."""
 
     @abstractmethod
     def documents_in(self, start: int, stop: int) -> range:

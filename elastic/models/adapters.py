@@ -24,7 +24,7 @@ _HARMLESS = {
 }
 _PLAIN = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"),
     "bias": ("none",),
     # The other ways to start an adapter change the base's weights too.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),

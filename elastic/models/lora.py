@@ -8,7 +8,8 @@ import copy
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.models.lazy import LazyTensor, Traced
 from elastic.models.pretrained import LazyWeights, rearranged, unread
 from elastic.models.repository import ADAPTER_CONFIG
-from elastic.models.weights import drawn_weights, empty_parameters, replace_data
+from elastic.models.weights import empty_parameters, outermost_transformers_models, replace_data
 from elastic.seeds import derive_seed
 
 PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"} | {
@@ -38,20 +39,22 @@ _ADDED_BY_PEFT = re.compile(
 _ADAPTER = re.compile(r"\.(lora_(?:embedding_)?[AB])\.default")
 
 
-def add_adapters(base: Any, config: ModelConfig) -> nn.Module:
-    """Wrap a causal model, and freeze all but its adapters and `modules_to_save`."""
+def add_adapters(
+    base: Any, config: ModelConfig, task_type: str | None = "CAUSAL_LM", new_modules: Sequence[str] = ()
+) -> nn.Module:
+    """Wrap a model, and freeze all but its adapters, `modules_to_save` and `new_modules`."""
     import peft  # It takes a second or two, which other runs should not pay.
 
     lora = config.lora
     assert lora is not None
     targets = lora.target_modules if isinstance(lora.target_modules, list) else []
     _refuse_unmatched(base, "target_modules", targets)
-    _refuse_unmatched(base, "modules_to_save", lora.modules_to_save)
-    saved = list(lora.modules_to_save)
-    if lora.train_embeddings:
-        ends = base.get_input_embeddings(), base.get_output_embeddings()
-        names = [name for name, module in base.named_modules() if module in ends]
-        saved += [name for name in names if not any(matches(name, one) for one in saved)]
+    if not lora.adapter:  # For a classifier, peft saves every name that it knows for a head.
+        _refuse_unmatched(base, "modules_to_save", lora.modules_to_save)
+    saved, ends = list(lora.modules_to_save), _ends(base) if lora.train_embeddings else ()
+    for name in [*new_modules, *(name for name, module in base.named_modules() if module in ends)]:
+        if not any(matches(name, one) or name.startswith(f"{one}.") for one in saved):
+            saved.append(name)
     chosen = {theirs: copy.deepcopy(getattr(lora, ours)) for ours, theirs in PEFT_NAMES.items()} | {
         "target_parameters": list(lora.target_parameters) or None,
         "exclude_modules": lora.exclude_modules or None,
@@ -60,7 +63,7 @@ def add_adapters(base: Any, config: ModelConfig) -> nn.Module:
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in base.modules()),
     }
     try:
-        settings = peft.LoraConfig(task_type="CAUSAL_LM", **chosen)
+        settings = peft.LoraConfig(task_type=task_type, **chosen)
         with empty_parameters():
             model = peft.get_peft_model(base, settings, revision=config.revision)
     except (ValueError, TypeError, re.error) as error:
@@ -71,6 +74,17 @@ def add_adapters(base: Any, config: ModelConfig) -> nn.Module:
         str(folder.resolve()) if config.name and folder.is_dir() else config.name
     )
     return model
+
+
+def outermost_owners(parameters: Iterable[str]) -> list[str]:
+    """The fewest modules that hold these parameters, for `peft` to train in full."""
+    owners = {name.rpartition(".")[0]: name for name in parameters}
+    if "" in owners:
+        raise ConfigError(
+            f"model.lora: the new parameter {owners['']} belongs to the model itself, and peft can train "
+            "only a whole module in full; move it into one"
+        )
+    return [one for one in owners if not any(one.startswith(f"{other}.") for other in owners)]
 
 
 def plain_name(name: str) -> str:
@@ -88,7 +102,11 @@ def renamed_weights(
 
 
 def drawn_with_adapters(
-    model: nn.Module, base: nn.Module, names: set[str], seed: int
+    model: nn.Module,
+    base: nn.Module,
+    names: set[str],
+    seed: int,
+    draw_base: Callable[[set[str]], Iterable[tuple[str, Tensor]]],
 ) -> Iterator[tuple[str, Tensor]]:
     """Random values for the named parameters. Each adapter starts as no change: one factor is zero."""
     first_name = {id(parameter): name for name, parameter in base.named_parameters()}
@@ -106,7 +124,7 @@ def drawn_with_adapters(
         elif adapter[1] == "lora_embedding_B":
             nn.init.normal_(value, generator=generator)
         yield name, value
-    for plain, value in drawn_weights(base, set(copies), seed):
+    for plain, value in draw_base(set(copies)):
         for name in copies[plain]:
             yield name, value
 
@@ -164,9 +182,11 @@ def merged(model: Any) -> Any:
             value = Traced(total) if isinstance(weight, Traced) else total.whole()
             setattr(owner, name, nn.Parameter(value, requires_grad=False))
     plain = model.unload()
-    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
-    if getattr(plain.config, "tie_word_embeddings", False) and head.weight is not embedding.weight:
-        plain.config.tie_word_embeddings = False
+    for _, inner in outermost_transformers_models(plain):
+        embedding, head = _ends(inner)
+        is_tied = getattr(inner.config, "tie_word_embeddings", False)
+        if is_tied and head is not None and head.weight is not embedding.weight:
+            inner.config.tie_word_embeddings = False
     return plain
 
 
@@ -210,8 +230,16 @@ def _refuse_unmatched(base: nn.Module, field: str, wanted: list[str]) -> None:
             raise ConfigError(f"model.lora.{field}: the model has no module {one}; it has {', '.join(known)}")
 
 
+def _ends(model: nn.Module) -> tuple[Any, Any]:
+    """The embeddings and the vocabulary's head, or None, of the `transformers` model within."""
+    for _, inner in outermost_transformers_models(model):
+        with suppress(NotImplementedError):
+            return inner.get_input_embeddings(), inner.get_output_embeddings()
+    return None, None
+
+
 def _saves_a_tied_embedding(base: Any, saved: list[str]) -> bool:
-    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    ends = _ends(base)
     if None in ends or ends[0].weight is not ends[1].weight:
         return False
     return any(matches(name, one) for name, module in base.named_modules() if module in ends for one in saved)

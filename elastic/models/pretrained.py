@@ -53,8 +53,11 @@ def rearranged(source: Mapping[str, Tensor], tensors: Mapping[str, Tensor | Lazy
     return weights
 
 
-def pretrained_weights(model: nn.Module, config: ModelConfig) -> LazyWeights:
-    """The stored weights of the outermost `transformers` model within `model`, by their names there."""
+def pretrained_weights(model: nn.Module, config: ModelConfig, may_resize_head: bool = False) -> LazyWeights:
+    """The stored weights of the outermost `transformers` model within `model`, by their names there.
+
+    With `may_resize_head`, a stored head for another number of classes is left unused.
+    """
     prefix, inner = next(outermost_transformers_models(model), ("", None))
     if inner is None:
         raise ConfigError("model.name needs a transformers model, or a task with its own pretrained_weights")
@@ -68,7 +71,11 @@ def pretrained_weights(model: nn.Module, config: ModelConfig) -> LazyWeights:
             text.pad_token_id = 0
         loaded, report = _load(type(inner), settings, config)
     for name, stored, built in sorted(report["mismatched_keys"]):
-        raise _misfit(config, name, stored, built)
+        if not may_resize_head or built[0] != settings.num_labels or stored[1:] != built[1:]:
+            raise _misfit(config, name, stored, built)
+        report["missing_keys"], report["unexpected_keys"] = (
+            {*report[kind], name} for kind in ("missing_keys", "unexpected_keys")
+        )
     weights, places = LazyWeights(), inner.state_dict()
     for name, value in loaded.state_dict().items():
         if name not in report["missing_keys"] and (isinstance(value, Traced) or not value.is_meta):

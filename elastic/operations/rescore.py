@@ -28,6 +28,7 @@ from elastic.training.setup.model import (
 )
 from elastic.training.step.evaluation import Evaluator, Score
 from elastic.training.step.feed import EvalSet
+from elastic.training.step.passes import MicroBatchRunner
 
 _log = logging.getLogger(__name__)
 
@@ -111,6 +112,15 @@ def score_initial_weights(job: Job) -> Score:
 
 def score_model(job: Job, task: Task, model: nn.Module) -> Score:
     """The run's eval loss of a whole model, whose parameters are first cast to the run's precision."""
+    sets = [EvalSet(one, task) for one in job.data.eval]
+    if unscored := [one.reference for one in sets if one.reference.missing()]:
+        start = MicroBatchRunner.alone(task, _in_precision(task, initial_model(task)))
+        for reference in unscored:
+            reference.hold(start)
+    return Evaluator.alone(task, _in_precision(task, model)).evaluate(sets)
+
+
+def _in_precision(task: Task, model: nn.Module) -> nn.Module:
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(DTYPES[job.config.train.precision])
-    return Evaluator.alone(task, model).evaluate([EvalSet(one, task) for one in job.data.eval])
+        parameter.data = parameter.data.to(DTYPES[task.config.train.precision])
+    return model

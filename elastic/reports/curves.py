@@ -17,6 +17,9 @@ class Curves:
         """`steps` is how many rows there should be, and `marked` are the steps whose own loss is wanted."""
         self.loss, self.rate, self.eval_loss = Curve(), Curve(), Curve()
         self.eval_losses: defaultdict[str, Curve] = defaultdict(Curve)
+        self.eval_metrics: defaultdict[str, Curve] = defaultdict(Curve)
+        self.generations: list[Row] = []
+        """The first and the last of the rows that have some."""
         self.throughput = Throughput(max(1, steps // _THROUGHPUT_POINTS))
         self.tokens = self.peak_memory_bytes = 0
         self._rated_seconds = self._seconds_at_peak = 0.0
@@ -47,6 +50,10 @@ class Curves:
             self.eval_loss.add(step, row["eval_loss"])
             for name, loss in (dict.fromkeys(self.eval_losses) | (row.get("eval_losses") or {})).items():
                 self.eval_losses[name].add(step, loss)
+        for name, value in (row.get("eval_metrics") or {}).items():
+            self.eval_metrics[name].add(step, value)
+        if row.get("generations"):
+            self.generations[1:] = [row]
 
 
 class Throughput:

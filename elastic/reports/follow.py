@@ -57,6 +57,8 @@ class Follower:
             line += f" ({status.detail.removeprefix(f'{status.state} ')})"
         if status.eval_loss is not None:
             line += f", last eval loss {units.loss(status.eval_loss)}"
+        if status.eval_metrics:
+            line += f" ({units.metrics(status.eval_metrics)})"
         self._terminal.say(line if status.state == "finished" else f"{line}; the same command goes on")
 
     def _follow(self, run: Run) -> None:

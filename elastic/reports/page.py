@@ -2,6 +2,7 @@
 
 import json
 import time
+from typing import Any
 
 from markupsafe import Markup
 
@@ -16,6 +17,7 @@ from elastic.runs.run import Run
 
 _CLOCKS = [(86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
 _SET_STYLES = 4
+_MOST_METRICS = 24
 
 
 def render_report(run: Run) -> str:
@@ -29,6 +31,7 @@ def render_report(run: Run) -> str:
     ]
     charts = [
         chart("Loss", "step", _losses(curves), restarts + _kept(kept, curves), y_scale="fit", wide=True),
+        *_metrics(curves),
         chart("Learning rate", "step", [Series("rate", "train", curves.rate.points)]),
         _workers(status, reader.ledger.restore_times()),
         chart(
@@ -46,6 +49,7 @@ def render_report(run: Run) -> str:
         curves=curves,
         charts=charts,
         kept=kept,
+        generations=_generations(curves),
         amendments=run.history().amendments,
         config=json.dumps(run.require_record().config, indent=2, ensure_ascii=False),
     )
@@ -62,6 +66,30 @@ def _losses(curves: Curves) -> list[Series]:
         ),
         Series("eval loss", "eval", curves.eval_loss.points, dots=True),
     ]
+
+
+def _metrics(curves: Curves) -> list[Markup]:
+    """A chart for each metric, with a line for each eval set."""
+    charts = []
+    for name in [name for name in curves.eval_metrics if "/" not in name][:_MOST_METRICS]:
+        sets = [(key, curve) for key, curve in curves.eval_metrics.items() if key.endswith(f"/{name}")]
+        series = [Series(key, f"set{n % _SET_STYLES}", curve.points) for n, (key, curve) in enumerate(sets)]
+        whole = Series(name, "eval", curves.eval_metrics[name].points, dots=True)
+        charts.append(chart(name, "step", [*series, whole], y_scale="fit"))
+    return charts
+
+
+def _generations(curves: Curves) -> list[dict[str, Any]]:
+    """The newest, each with what the first evaluation wrote for the same prompt."""
+    if not curves.generations:
+        return []
+    first, last = curves.generations[0], curves.generations[-1]
+    before = {one["prompt"]: one["output"] for one in first["generations"]}
+    shown = []
+    for one in last["generations"]:
+        outputs = {first["step"]: before[one["prompt"]]} if one["prompt"] in before else {}
+        shown.append(one | {"outputs": outputs | {last["step"]: one["output"]}})
+    return shown
 
 
 def _kept(kept: list[Checkpoint], curves: Curves) -> list[Mark]:

@@ -32,6 +32,8 @@ class RunStatus(BaseModel):
     lr: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None
+    eval_metrics: dict[str, float | None] = {}
+    """The task's own, from the same evaluation."""
     initial_eval_loss: float | None = None
     """Of pretrained or imported weights, before the run's first step."""
     initial_eval_metrics: dict[str, float | None] = {}
@@ -118,8 +120,8 @@ class StatusReader:
         pace = current.seconds_per_step if current and training else None
         restored = history.last(Restored)
         now = current if current and current.step == step else None
-        scores = [now and now.eval_loss, latest and latest.eval_loss]
         initial = read_initial_score(run)
+        scored = next((one for one in (now, latest) if one and one.eval_loss is not None), None)
         return RunStatus(
             name=run.folder.name,
             location=run.location,
@@ -131,11 +133,12 @@ class StatusReader:
             loss=now.loss if now else None,
             lr=now.lr if now else None,
             grad_norm=now.grad_norm if now else None,
-            eval_loss=next((score for score in scores if isinstance(score, float)), None),
             initial_eval_loss=initial.eval_loss if initial else None,
             initial_eval_metrics=initial.eval_metrics if initial else {},
             best_step=best_step,
             best_eval_loss=kept[best_step].eval_loss if best_step in kept else None,
+            eval_loss=scored.eval_loss if scored else None,
+            eval_metrics=scored.eval_metrics if scored else {},
             tokens_per_second=current.tokens_per_second if current and training else None,
             mfu=current.mfu if current and training else None,
             peak_memory_bytes=current.peak_memory_bytes if current else None,

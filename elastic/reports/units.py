@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+from collections.abc import Mapping
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
@@ -24,6 +26,14 @@ def size(count: float) -> str:
 
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
+
+
+def metric(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def metrics(values: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {metric(value)}" for name, value in values.items())
 
 
 def counted(count: int, noun: str) -> str:

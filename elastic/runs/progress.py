@@ -49,7 +49,8 @@ class Progress(Stored):
     lr: float | None = None
     grad_norm: float | None = None
     eval_loss: float | None = None
-    """The attempt's most recent."""
+    eval_metrics: dict[str, float | None] = Field(default_factory=dict)
+    """These two are the attempt's most recent."""
     tokens_per_second: Amount | None = None
     seconds_per_step: Amount | None = None
     """Of recent steps, with evaluation and saving: what an estimate of the time left needs."""

@@ -65,6 +65,7 @@ class Recorder:
             progress.eval_seconds += row.get("eval_seconds") or 0
             progress.save_seconds += row.get("save_seconds") or 0
             progress.eval_loss = row.get("eval_loss", progress.eval_loss)
+            progress.eval_metrics = row.get("eval_metrics", progress.eval_metrics)
             progress.mfu = row.get("mfu", progress.mfu)
             progress.peak_memory_bytes = row.get("peak_memory_bytes", progress.peak_memory_bytes)
             progress.last_step_ended = time.time()

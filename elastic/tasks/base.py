@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,15 @@ Gather = Callable[[Callable[[nn.Module, Batch], Tensor]], list[Tensor]]
 """Runs a function, with no graph, on every micro-batch of the step, each under the dropout it will train
 with. Every rank gets all the results, in order."""
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+REFERENCE = "reference"
+"""The field in which a sample is given its `reference_scores`."""
+
+
+class Generation(NamedTuple):
+    prompt: str
+    output: str
+    reference: str = ""
+    """What the eval set has in the output's place."""
 
 
 def piecewise(method: _Method) -> _Method:
@@ -50,7 +59,9 @@ class Task(ABC):
     Options: ClassVar[type[Section]] = Section
     """The keys allowed beside `type` in the config's `task` section."""
     supports_lora: ClassVar[bool] = False
-    """Whether the task acts on `model.lora`. If not, a config that has it is refused."""
+    """Whether the task acts on `model.lora` itself. If not, `elastic.tasks.adapted` does it for the task."""
+    peft_task_type: ClassVar[str | None] = None
+    """What `peft` calls this kind of model, such as `SEQ_CLS`. An exported adapter records it."""
     collates_with_global_generators: ClassVar[bool] = False
     """Whether `collate` seeds the generators that dropout draws from, and so cannot run beside the model."""
     optimizer_class: type[torch.optim.Optimizer] | None = None
@@ -64,9 +75,7 @@ class Task(ABC):
         model_config: PreTrainedConfig | None,
     ) -> None:
         if config.model.lora and not self.supports_lora:
-            raise ConfigError(
-                f"model.lora is for causal_lm and sft, not {config.task.type}; use model.freeze"
-            )
+            raise ConfigError(f"model.lora would be ignored; build with_lora({type(self).__name__}) instead")
         self.config = config
         self.options = options
         self.tokenizer = tokenizer
@@ -180,6 +189,22 @@ class Task(ABC):
     def metric_names(self) -> Collection[str] | None:
         """What `metrics` will give, so that a wrong `eval.metric` is refused early. None if not known."""
         return () if type(self).eval_step is Task.eval_step else None
+
+    def sample_generation(self, model: nn.Module, batch: Batch) -> Generation:
+        """For `eval.generations`: what the model writes for a batch of one sample. See `generate`."""
+        raise NotImplementedError
+
+    def reference_scores(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A row of numbers for each sample, for a loss that compares the model with what it began as.
+
+        They are computed once, with the starting weights in eval mode, and kept with the run. From then on
+        each sample has its row in the field `REFERENCE`. Such a task's samples must not depend on `rng`.
+        """
+        raise NotImplementedError
+
+    def defines(self, method: str) -> bool:
+        """Whether the task has its own form of one of the optional methods."""
+        return getattr(type(self), method) is not getattr(Task, method)
 
     @piecewise
     def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:

@@ -1,7 +1,7 @@
 """Next-token prediction on packed text, for any causal model of `transformers`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -21,14 +21,16 @@ from elastic.data.spelling import SpecialSpellings
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
 from elastic.models import lora
-from elastic.models.adapters import adapter_weights
 from elastic.models.cross_entropy import IGNORED, scored_pass
 from elastic.models.weights import load_whole
-from elastic.tasks.base import Batch, Task, piecewise
+from elastic.tasks.adapted import Adapted
+from elastic.tasks.base import Batch, Generation
 from elastic.tasks.causality import sees_later_tokens
-from elastic.tasks.requirements import empty_model
+from elastic.tasks.generation import decoded, generate
+from elastic.tasks.requirements import empty_model, position_limit
 
 _PROBE_TOKENS = 16
+_CONTINUED_TOKENS = 64
 _REAL_POSITIONS = "real_positions"
 _UNTESTED = "a miniature of the model would not run, so nothing has tested that it cannot see its own labels"
 _NO_ROUTER_LOSS = (
@@ -45,8 +47,8 @@ class LabelledBlocks(Blocks):
         return sample if mask is None else sample | {"labels": np.where(mask, sample["input_ids"], IGNORED)}
 
 
-class CausalLM(Task):
-    supports_lora = True
+class CausalLM(Adapted):
+    peft_task_type = "CAUSAL_LM"
 
     def encoder(self) -> Encoder:
         data = self.config.data
@@ -95,13 +97,12 @@ class CausalLM(Task):
         is_block = len(sample) == 1 or type(self).samples is CausalLM.samples
         return {"input_ids": sample["input_ids"][:_PROBE_TOKENS]} if is_block else sample
 
-    def build_model(self) -> nn.Module:
-        base = self._build_base()
-        return lora.add_adapters(base, self.config.model) if self.config.model.lora else base
-
     def vet_model(self) -> list[str]:
         # A subclass with a loss of its own may mean its model to look ahead.
-        if type(self).losses is not CausalLM.losses or self.model_config is None:
+        return self.vet_causality() if type(self).losses is CausalLM.losses else []
+
+    def vet_causality(self) -> list[str]:
+        if self.model_config is None:
             return []
         if sees := sees_later_tokens(self):
             raise ConfigError(
@@ -111,31 +112,48 @@ class CausalLM(Task):
             )
         return [_UNTESTED] if sees is None else []
 
-    def pretrained_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
-        if not (settings := self.config.model.lora):
-            return super().pretrained_weights(model)
-        adapter = adapter_weights(model, settings.adapter) if settings.adapter else None
-        return lora.renamed_weights(model, super().pretrained_weights(self._build_base()), adapter)
-
-    @piecewise
-    def draw_weights(self, model: nn.Module, names: set[str]) -> Iterator[tuple[str, Tensor]]:
-        if not self.config.model.lora:
-            return super().draw_weights(model, names)
-        return lora.drawn_with_adapters(model, self._build_base(), names, self.config.seed)
-
     def counts(self, batch: Batch) -> dict[str, int]:
-        tokens = int((batch["labels"][:, 1:] != IGNORED).sum())
-        return {"tokens": tokens, **({"router": 1} if self._router_weight else {})}
+        return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum()), **self.router_counts()}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        inputs = dict(batch)
-        with _routing_only(inputs.pop(_REAL_POSITIONS, None), model):
+        inputs = {name: values for name, values in batch.items() if name != _REAL_POSITIONS}
+        with self.routing_real_tokens(model, batch):
             loss, output = scored_pass(model, **inputs)
+        return {"tokens": loss, **self.router_losses(output)}
+
+    def sample_generation(self, model: nn.Module, batch: Batch) -> Generation:
+        """It answers the first prompt. Plain text has none, so its start is continued."""
+        tokens, is_label = batch["input_ids"][0], (batch["labels"][0] != IGNORED).tolist()
+        start = is_label.index(True) if True in is_label else 0
+        stop = [*is_label, False].index(False, start)
+        positions, length = position_limit(self.model_config), self.config.eval.max_new_tokens
+        length = min(length, positions // 2) if positions else length
+        if not start:
+            start = max(1, min(stop // 2, _CONTINUED_TOKENS))
+            stop = min(stop, start + length)
+        prompt = tokens[None, :start][:, length - positions if positions else 0 :]
+        settings = {"do_sample": False, "max_new_tokens": length, "pad_token_id": 0}
+        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+        written = generate(self, model, **inputs, **settings, eos_token_id=self._ends or None)
+        parts = prompt[0], written[0, prompt.shape[1] :], tokens[start:stop]
+        return Generation(*(decoded(self, part) for part in parts))
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return sorted({self.tokenizer.eos_token_id, *self.stop_tokens()} - {None})
+
+    def routing_real_tokens(self, model: nn.Module, batch: Batch) -> AbstractContextManager[None]:
+        return _routing_only(batch.get(_REAL_POSITIONS), model)
+
+    def router_counts(self) -> dict[str, int]:
+        return {"router": 1} if self._router_weight else {}
+
+    def router_losses(self, output: Any) -> dict[str, Tensor]:
         if not self._router_weight:
-            return {"tokens": loss}
+            return {}
         if getattr(output, "aux_loss", None) is None:
             raise ConfigError(_NO_ROUTER_LOSS)
-        return {"tokens": loss, "router": self._router_weight * output.aux_loss}
+        return {"router": self._router_weight * output.aux_loss}
 
     @cached_property
     def _outputs_routing(self) -> bool:
@@ -152,28 +170,24 @@ class CausalLM(Task):
             raise ConfigError(_NO_ROUTER_LOSS)
         return float(text.router_aux_loss_coef)
 
-    @piecewise
-    def export(self, model: nn.Module, folder: Path, variant: str | None = None) -> None:
-        """With LoRA: `adapter`, or `merged` into the base. A random base is nowhere else, so it is merged."""
-        source = self.config.model
-        if not source.lora:
-            super().export(model, folder, variant)
-        elif variant == "merged" or (variant is None and not source.name):
-            super().export(lora.merged(model), folder)
-        elif variant in (None, "adapter") and source.name:
-            lora.save_adapter(model, folder)
-        else:
-            choices = "adapter or merged" if source.name else "merged, since its base is random"
-            raise ConfigError(f"this run has no {variant} export; choose {choices}")
+    @property
+    def new_modules(self) -> list[str]:
+        """A language model has no new head. What its files lack stays frozen, as in stored runs."""
+        return []
+
+    @property
+    def default_variant(self) -> str:
+        """A random base is nowhere else, so it is merged."""
+        return "adapter" if self.config.model.name else "merged"
 
     def load_export(self, folder: Path) -> nn.Module:
         if lora.is_adapter(folder):
             return lora.load_adapter(
                 folder, self.config.model, self.model_config.get_text_config().vocab_size
             )
-        return load_whole(type(self._build_base()), folder)
+        return load_whole(type(self.build_base()), folder)
 
-    def _build_base(self) -> nn.Module:
+    def build_base(self) -> nn.Module:
         if self.model_config is None:
             raise ConfigError("model.config needs a model_type, such as gpt2, llama or retnet")
         if self.config.data.seq_len < 2:

@@ -1,6 +1,5 @@
 """Whether a model's predictions depend on later tokens, found by trying a miniature of it."""
 
-import copy
 import math
 
 import torch
@@ -9,7 +8,7 @@ from transformers.utils import logging
 
 from elastic.models.sizes import miniature
 from elastic.models.weights import replace_data
-from elastic.tasks.base import Task
+from elastic.tasks.adapted import Adapted
 
 _LENGTH = 8
 _MOST_ELEMENTS = 1 << 26
@@ -19,12 +18,9 @@ _ROUNDING = 1e-3
 """Experts that are given other batches round otherwise, by about 1e-6. A leak is near 1."""
 
 
-def sees_later_tokens(task: Task) -> bool | None:
+def sees_later_tokens(task: Adapted) -> bool | None:
     """None if the miniature cannot be built or run, which says nothing against the model itself."""
-    small = copy.copy(task)
-    small.config = task.config.model_copy(
-        update={"model": task.config.model.model_copy(update={"lora": None})}
-    )
+    small = task.without_adapters()
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Building the real model has already said whatever there is to say.
     try:

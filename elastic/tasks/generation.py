@@ -16,3 +16,10 @@ def generate(task: Task, model: Any, **arguments: Any) -> Tensor:
     """
     is_sharded = task.config.zero_stage == 3 and dist.is_initialized() and dist.get_world_size() > 1
     return model.generate(**{"use_cache": True, **arguments, "synced_gpus": is_sharded})
+
+
+def decoded(task: Task, tokens: Tensor, skip_special_tokens: bool = False) -> str:
+    """Without what is no token: ignored labels, and the spare rows of a padded vocabulary."""
+    size = len(task.tokenizer)
+    known = [token for token in tokens.tolist() if 0 <= token < size]
+    return task.tokenizer.decode(known, skip_special_tokens=skip_special_tokens)

@@ -18,11 +18,17 @@ def pad_batch(samples: Sequence[Sample], pad_id: int | None, config: RunConfig |
     """Pad each field on the right to its longest, and mark the real `input_ids` in `attention_mask`.
 
     Padding is known by position alone, so `pad_id` may also be a token that is learned. If `config`
-    asks for `train.compile`, widths are rounded up to a few, since each one is compiled anew.
+    asks for `train.compile`, the tokens' widths are rounded up to a few, since each is compiled anew.
     """
     filler = {"input_ids": pad_id or 0, "labels": IGNORED}
     marked = [{**one, "attention_mask": np.ones_like(one["input_ids"])} for one in samples]
-    return {name: _stack([one[name] for one in marked], filler.get(name, 0), config) for name in marked[0]}
+    by_token = [
+        name for name in marked[0] if all(one[name].shape == one["input_ids"].shape for one in marked)
+    ]
+    return {
+        name: _stack([one[name] for one in marked], filler.get(name, 0), config if name in by_token else None)
+        for name in marked[0]
+    }
 
 
 def _stack(values: Sequence[np.ndarray], filler: int, config: RunConfig | None) -> torch.Tensor:
@@ -32,7 +38,7 @@ def _stack(values: Sequence[np.ndarray], filler: int, config: RunConfig | None) 
     if config and config.train.compile and width < config.data.seq_len:
         unit = -(-config.data.seq_len // _COMPILED_WIDTHS)
         width = min(-(-width // unit) * unit, config.data.seq_len)
-    stacked = np.full((len(values), width), filler, values[0].dtype)
+    stacked = np.full((len(values), width, *values[0].shape[1:]), filler, values[0].dtype)
     for row, value in zip(stacked, values, strict=True):
         row[: len(value)] = value
     return torch.from_numpy(stacked)

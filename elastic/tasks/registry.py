@@ -11,6 +11,9 @@ from elastic.tasks.base import Task
 BUILT_IN = {
     "causal_lm": "elastic.tasks.causal_lm:CausalLM",
     "sft": "elastic.tasks.finetuning.sft:Sft",
+    "dpo": "elastic.tasks.finetuning.dpo:Dpo",
+    "classify": "elastic.tasks.finetuning.classify:Classify",
+    "seq2seq": "elastic.tasks.finetuning.seq2seq:Seq2Seq",
     "mlm": "elastic.tasks.pretraining.mlm:MaskedLM",
     "bert": "elastic.tasks.pretraining.bert:Bert",
     "t5": "elastic.tasks.pretraining.t5:T5",

@@ -10,6 +10,16 @@ from elastic.errors import ConfigError
 from elastic.models.weights import empty_parameters
 from elastic.tasks.base import Task
 
+_COUNT_ON_FROM_PADDING = (
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "roberta-prelayernorm",
+    "camembert",
+    "mpnet",
+)
+"""Their first position is the one after the padding token's id."""
+
 
 def require_model(task: Task, model_types: Collection[str], min_seq_len: int) -> None:
     name, seq_len = task.config.task.type, task.config.data.seq_len
@@ -21,8 +31,21 @@ def require_model(task: Task, model_types: Collection[str], min_seq_len: int) ->
         )
     if seq_len < min_seq_len:
         raise ConfigError(f"data.seq_len is {seq_len}, but task {name} needs at least {min_seq_len}")
-    positions = getattr(task.model_config, "max_position_embeddings", seq_len)
-    if "roberta" in str(found):  # Its positions count on from the padding id.
+    check_positions(task)
+
+
+def position_limit(model_config: PreTrainedConfig | None) -> int | None:
+    """None where there is no table to run out of, as with rotary and relative positions."""
+    text = model_config.get_text_config() if model_config else None
+    positions = getattr(text, "max_position_embeddings", None) or 0
+    return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
+
+
+def check_positions(task: Task) -> None:
+    seq_len = task.config.data.seq_len
+    if (positions := position_limit(task.model_config)) is None:
+        return
+    if task.model_config.model_type in _COUNT_ON_FROM_PADDING:
         positions -= task.model_config.pad_token_id + 1
     if seq_len > positions:
         raise ConfigError(
@@ -54,6 +77,7 @@ def _advice(config: PreTrainedConfig | None) -> str:
     """Names the task that would train this model."""
     tasks = {
         "t5": getattr(config, "model_type", None) == "t5",
+        "seq2seq": getattr(config, "is_encoder_decoder", False),
         "mlm": type(config) in MODEL_FOR_MASKED_LM_MAPPING,
         "causal_lm": type(config) in MODEL_FOR_CAUSAL_LM_MAPPING,
     }

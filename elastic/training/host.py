@@ -9,6 +9,7 @@ from elastic.checkpoint.offer import Commit, Offer
 
 Phase = Literal[
     "start",
+    "reference",
     "restore",
     "step",
     "evaluate",

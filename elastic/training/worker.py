@@ -32,6 +32,7 @@ from elastic.training.run_state import RunState
 from elastic.training.setup.device import claim_device, offloads_optimizer
 from elastic.training.setup.initial_score import score_start
 from elastic.training.setup.job import Job
+from elastic.training.setup.reference import score_references
 from elastic.training.state import TrainingState
 from elastic.training.step.evaluation import Evaluator
 from elastic.training.step.passes import MicroBatchRunner
@@ -48,6 +49,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     ranks, catalog, task = Ranks.everyone(), Catalog(run), job.task()
     feed, state = job.feed(task), TrainingState(task, ranks, device)
     runner = MicroBatchRunner(task, state.model, state.engine.module, ranks, device)
+    score_references(task, job.data, state, runner, ranks, partial(host.reached, "reference", 0))
     evaluate = job.evaluation(task, runner, ranks)
     prober = Prober(Evaluator(task, runner, ranks), task.shorten(feed.sample(SampleRef(0, 0, 0))), device)
 

@@ -57,6 +57,9 @@ _RECIPES = {
     "condenser": (BERT, {"task": {"type": "condenser", **_HEAD}}),
     "cocondenser": (BERT, {"task": {"type": "cocondenser", **_HEAD}}),
     "sft": (LLAMA, {"task": {"type": "sft"}, "data": {"seq_len": 64}}),
+    "dpo": (LLAMA, {"task": {"type": "dpo"}, "data": {"seq_len": 64}}),
+    "classify": (BERT | {"initializer_range": 0.2}, {"task": {"type": "classify"}}),
+    "seq2seq": (T5, {"task": {"type": "seq2seq"}}),
     "example": ({"vocab_size": 361}, {"task": {"type": "examples.cloze:Cloze"}, "optimizer": {"lr": 0.01}}),
 }
 
@@ -69,8 +72,8 @@ def recipe_config(folder, recipe, *, rows=None, **changes):
     config["data"]["eval_fraction"] = 0.2
     if rows is not None:
         config["data"]["train"] = config["data"]["eval"] = [write_rows(folder, rows)]
-    elif recipe == "sft":
-        config["data"]["train"] = [write_rows(folder, _answer_rows())]
+    elif recipe in _ROWS:
+        config["data"]["train"] = [write_rows(folder, _ROWS[recipe]())]
     return merged(merged(config, own), changes)
 
 
@@ -80,13 +83,14 @@ def write_rows(folder, rows):
     return str(path)
 
 
-def save_base_model(folder, seed=0, **changes):
-    """A tiny causal model and its tokenizer, to stand for a pretrained one."""
+def save_base_model(folder, seed=0, auto_class=AutoModelForCausalLM, family=LLAMA, **changes):
+    """A tiny model and its tokenizer, to stand for a pretrained one."""
     tokenizer = byte_tokenizer()
     torch.manual_seed(seed)
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "vocab_size": len(tokenizer)}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA | ids | changes))
-    model.generation_config.repetition_penalty = 1.25
+    model = auto_class.from_config(AutoConfig.for_model(**family | ids | changes))
+    if model.can_generate():
+        model.generation_config.repetition_penalty = 1.25
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -133,3 +137,24 @@ def _answer_rows():
             yield {
                 "messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             }
+
+
+def _preference_rows():
+    """Lower case is preferred."""
+    for number, text in enumerate(paragraphs(60)):
+        answer = text[8 : 14 + number % 17]
+        yield {"prompt": text[:8], "chosen": answer.lower(), "rejected": answer[: 5 + number % 7].upper()}
+
+
+def _labelled_rows():
+    for number, text in enumerate(paragraphs(120)):
+        case = ("lower", "upper", "lower")[number % 3]
+        yield {"text": getattr(text[: 12 + number % 17], case)(), "label": case}
+
+
+def _target_rows():
+    for number, text in enumerate(paragraphs(80)):
+        yield {"source": text[: 12 + number % 17], "target": text[: 3 + number % 5]}
+
+
+_ROWS = {"sft": _answer_rows, "dpo": _preference_rows, "classify": _labelled_rows, "seq2seq": _target_rows}

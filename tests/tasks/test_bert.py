@@ -120,7 +120,6 @@ def test_data_that_gives_no_sample_is_refused(tmp_path, row, message):
         ({"model": {"config": {"model_type": "llama", "hidden_size": 16}}}, "needs a model of type bert"),
         ({"data": {"seq_len": 4}}, "at least 5"),
         ({"data": {"seq_len": 65}}, "64 positions"),
-        ({"model": {"lora": {}}}, "model.lora is for causal_lm and sft"),
         ({"task": {"max_prediction_per_seq": 3}}, "max_predictions_per_seq"),
     ],
 )

@@ -1,7 +1,8 @@
 import pytest
+from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 from elastic.testing import TaskConformance
-from tests.support.recipes import recipe_config, save_base_model
+from tests.support.recipes import BERT, T5, recipe_config, save_base_model
 from tests.support.runs import tiny_config
 
 STEPS = {"steps": 8}
@@ -25,12 +26,42 @@ CONFIGS = {
         model=_pretrained(folder, freeze=["model.embed_tokens", "*.mlp"]),
         deepspeed=OFFLOAD,
     ),
+    "classify_lora": lambda folder: recipe_config(
+        folder,
+        "classify",
+        train=STEPS,
+        model={
+            "name": save_base_model(folder / "base", 0, AutoModel, BERT),
+            "lora": {"r": 3, "dropout": 0.1},
+        },
+    ),
+    "dpo": lambda folder: recipe_config(folder, "dpo", train=STEPS, task={"dropout": True}),
     "sft_lora": lambda folder: recipe_config(
         folder, "sft", train=STEPS, model=_pretrained(folder, lora={"r": 3, "dropout": 0.1})
     ),
 }
 FURTHER_CONFIGS = {
     "causal_lm": lambda folder: tiny_config(folder, train=STEPS),
+    "classify": lambda folder: recipe_config(folder, "classify", train=STEPS),
+    "seq2seq": lambda folder: recipe_config(
+        folder, "seq2seq", train=STEPS, task={"generate": True, "max_target_len": 6}
+    ),
+    "seq2seq_lora": lambda folder: recipe_config(
+        folder,
+        "seq2seq",
+        train=STEPS,
+        model={"name": save_base_model(folder / "base", 0, AutoModelForSeq2SeqLM, T5), "lora": {"r": 3}},
+    ),
+    "dpo_lora": lambda folder: recipe_config(
+        folder,
+        "dpo",
+        train=STEPS,
+        task={"sft_weight": 0.1},
+        model=_pretrained(folder, lora={"r": 3, "dropout": 0.1}),
+    ),
+    "cocondenser_lora": lambda folder: recipe_config(
+        folder, "cocondenser", train=STEPS, model={"lora": {"r": 3}}
+    ),
     "t5_adafactor": lambda folder: recipe_config(
         folder, "t5", stage=0, train=STEPS, optimizer={"type": "adafactor", "eps": 1e-8, "weight_decay": 0}
     ),

@@ -96,9 +96,12 @@ def _text(row: Row, name: str) -> str:
 
 
 def _holds_messages(row: Row, name: str) -> bool:
+    return (name in ("prompt", "completion") or not isinstance(row[name], str)) and holds_messages(row[name])
+
+
+def holds_messages(value: object) -> bool:
     """Any other JSON stays text, since a model may be taught to write it."""
-    value = row[name]
-    if isinstance(value, str) and name in ("prompt", "completion"):
+    if isinstance(value, str):
         return bool(_STARTS_AS_A_LIST.match(value) and _NAMES_A_ROLE.search(value) and _SAYS.search(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 

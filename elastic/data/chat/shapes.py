@@ -1,8 +1,14 @@
-"""The columns of the rows that `sft` reads."""
+"""The columns of the rows that `sft` and `dpo` read."""
 
 CHATS = ("messages", "conversations", "conversation")
 QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 ANSWERS = ("completion", "output", "response", "solution", "answer")
+PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
 
 SHAPES = [
     ["messages"],

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from elastic.data.readers.class_names import with_class_names
 from elastic.data.readers.expansion import BATCH_BYTES, RowGroups, Tally
 from elastic.data.readers.fields import FieldError, Matches
 from elastic.data.readers.nested import json_converter
@@ -38,7 +39,9 @@ def read_parquet(source: Source) -> Iterator[NumberedRow]:
                 groups.rows_at_once(number, tally), [number], names, use_threads=False
             )
         )
-        yield from _rows(source, batches, matches, tally)
+        yield from with_class_names(
+            source, file.schema_arrow, matches, _rows(source, batches, matches, tally)
+        )
 
 
 def read_arrow(source: Source) -> Iterator[NumberedRow]:
@@ -48,7 +51,9 @@ def read_arrow(source: Source) -> Iterator[NumberedRow]:
         options = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options)
         batches = map(reader.get_batch, _wanted(source, reader.num_record_batches)) if is_file else reader
-        yield from _rows(source, batches, _matches(source, reader.schema.names), Tally(source))
+        matches = _matches(source, reader.schema.names)
+        rows = _rows(source, batches, matches, Tally(source))
+        yield from with_class_names(source, reader.schema, matches, rows)
 
 
 def parquet_spans(source: Source, part_bytes: int) -> list[FileSpan]:

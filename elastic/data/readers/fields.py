@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from elastic.config.data import DataConfig, DataSet
-from elastic.data.chat.shapes import SHAPES
+from elastic.data.chat.shapes import PREFERENCES, SHAPES
 from elastic.data.documents import Encoder, Row
 from elastic.errors import ConfigError
 
@@ -14,7 +14,9 @@ Match = dict[str, str]
 """The file's column for each field of one of the encoder's sets."""
 
 _SHAPES_OF_TASKS = {
+    "dpo": PREFERENCES,
     "sft": SHAPES,
+    "seq2seq": [["source", "target"], ["translation"]],
     "causal_lm": [["text"], ["input_ids"]],
     "bert": [["sentences"]],
     "cocondenser": [["spans"]],
@@ -50,6 +52,7 @@ class Fields:
         optional: Sequence[str] = (),
         columns: Mapping[str, str | None] = {},
         reads_json: bool = False,
+        reads_class_names: bool = False,
     ) -> None:
         known = list(dict.fromkeys([*(field for fields in sets for field in fields), *optional]))
         _check_columns(columns, known)
@@ -66,10 +69,12 @@ class Fields:
         self.optional = {field: names[field] for field in optional if field in names}
         self.reads_json = reads_json
         """Whether a table's nested values are wanted as JSON would give them."""
+        self.reads_class_names = reads_class_names
+        """Whether a class is wanted by its name, where a table holds its number and has the names."""
         alone = [fields[0] for fields in usable if len(fields) == 1]
         self.bare = text_field if text_field in alone else next(iter(alone), None)
         """The field that a value with no name fills: a line of text, or a string in a JSON array."""
-        self._text_sets = [fields for fields in self.sets if text_field in fields]
+        self._text_sets = [fields for fields in self.sets if [*fields] == [text_field]]
         self._known: dict[tuple[str, ...], Matches] = {}
 
     @classmethod
@@ -81,12 +86,13 @@ class Fields:
             optional=getattr(encoder, "optional_fields", ()),
             columns=data.columns if data_set.columns is None else data_set.columns,
             reads_json=getattr(encoder, "reads_json", False),
+            reads_class_names=getattr(encoder, "reads_class_names", False),
         )
 
     @property
     def settings(self) -> object:
         """All that decides which values a row gets."""
-        return [self.sets, self.optional, self.reads_json]
+        return [self.sets, self.optional, self.reads_json, *["class names"] * self.reads_class_names]
 
     def matches(self, columns: Iterable[str]) -> "Matches":
         """Every set that the columns can fill. Raises FieldError if there is none."""
@@ -103,7 +109,8 @@ class Fields:
 
     def missing(self, columns: Sequence[str]) -> str:
         named = [fields for fields in self.sets[:1] if self.renamed.keys() & fields.keys()]
-        shown = named or self._text_sets[-1:] or self.sets[:_SETS_SHOWN]
+        simplest = [fields for fields in self.sets if len(fields) <= 2] or self.sets
+        shown = named or self._text_sets[-1:] or simplest[:_SETS_SHOWN]
         wanted = " or ".join(" with ".join(f'"{name}"' for name in fields.values()) for fields in shown)
         found = ", ".join(f'"{name[:40]}"' for name in columns[:12]) or "none"
         if named:
@@ -111,11 +118,11 @@ class Fields:
         if self._text_sets:
             fix = "set data.text_field"
         else:
-            example = ["question", "answer"] if self.reads_json else self.sets[0]
+            example = ["question", "answer"] if "messages" in simplest[0] else simplest[0]
             pairs = ", ".join(f"{field}: COLUMN" for field in example)
             fix = f"name the columns in data.columns, as in {{{pairs}}}"
         task = task_that_reads(columns)
-        if task and not (task == "causal_lm" and self._text_sets):
+        if task and not (task == "causal_lm" and any("text" in fields for fields in self.sets)):
             fix = f"these look like rows for task {task}, so set task.type: {task}; or else {fix}"
         return f"no field {wanted} (found {found}); {fix}"
 

@@ -68,6 +68,8 @@ class Source:
         """How many of those a span held, blank ones too, once it has been read."""
         self.notes: list[str] = []
         """What was passed over or decided, for the user to see."""
+        self.class_names: dict[str, list[str]] = {}
+        """The classes of each field for which the file lists them, once a row has been read."""
         self._bytes_given = 0
         # Token ids, or the middle of a file, may happen to start as compressed data does.
         magic = b"" if span or file.index else raw.read(16)

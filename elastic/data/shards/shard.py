@@ -9,12 +9,13 @@ import xxhash
 from numpy.typing import ArrayLike, DTypeLike
 
 from elastic.data.documents import Document
+from elastic.data.shards.fields import pack_fields
 from elastic.data.shards.pages import Column, PagedFile, PagedWriter, columns_of
 from elastic.runs.storage import Folder
 
 RAGGED = ("tokens", "boundaries", "loss_masks")
-"""The columns with a run of values for each document."""
-HAS_BOUNDARIES, HAS_LOSS_MASK = 1, 2
+"""The columns with a run of values for each document. That of `loss_masks` is its mask, then its fields."""
+HAS_BOUNDARIES, HAS_LOSS_MASK, HAS_FIELDS = 1, 2, 4
 _RECORD = np.dtype([*((name, "<i8") for name in RAGGED), ("flags", "u1"), ("file", "<u4"), ("row", "<i8")])
 """Where a document's runs start, and where it came from. One more after the last says where that ends."""
 
@@ -53,6 +54,13 @@ class TokenShard(NamedTuple):
 NO_SHARD = TokenShard("", 0, 0, 0, 0)
 
 
+def _mask_and_fields(document: Document) -> np.ndarray | None:
+    if not document.fields:
+        return document.loss_mask
+    mask = () if document.loss_mask is None else document.loss_mask
+    return np.concatenate([np.asarray(mask, np.uint8), pack_fields(document.fields)])
+
+
 class ShardWriter(PagedWriter):
     def __init__(self, token_type: str) -> None:
         super().__init__(_column_types(token_type))
@@ -63,7 +71,9 @@ class ShardWriter(PagedWriter):
         records["file"], records["row"] = files, rows
         tokens = self._add_runs(records, "tokens", [one.tokens for one in documents], 0)
         self._add_runs(records, "boundaries", [one.boundaries for one in documents], HAS_BOUNDARIES)
-        self._add_runs(records, "loss_masks", [one.loss_mask for one in documents], HAS_LOSS_MASK)
+        self._add_runs(records, "loss_masks", [*map(_mask_and_fields, documents)], 0)
+        records["flags"][[one.loss_mask is not None for one in documents]] |= HAS_LOSS_MASK
+        records["flags"][[bool(one.fields) for one in documents]] |= HAS_FIELDS
         self.append("records", records)
         # The default eval split goes by these.
         wide, starts = tokens.astype(np.uint32).data, (records["tokens"] - records["tokens"][0]).tolist()

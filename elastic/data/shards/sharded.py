@@ -10,10 +10,11 @@ import xxhash
 
 from elastic.data.ahead import read_ahead
 from elastic.data.documents import Document
+from elastic.data.shards.fields import unpack_fields
 from elastic.data.shards.index import Extent, Index
 from elastic.data.shards.pages import Column, PagedFile, PagedWriter
 from elastic.data.shards.records import StoreSummary, TableRecord, read_record
-from elastic.data.shards.shard import HAS_BOUNDARIES, HAS_LOSS_MASK, RAGGED
+from elastic.data.shards.shard import HAS_BOUNDARIES, HAS_FIELDS, HAS_LOSS_MASK, RAGGED
 from elastic.data.store import Table, TokenStore
 from elastic.runs.storage import Folder
 
@@ -37,12 +38,14 @@ class ShardedStore(TokenStore):
     def document(self, index: int) -> Document:
         extent, place = self._locate(index)
         records, columns = self._records(extent, range(place, place + 1)), self._columns(extent)
-        tokens, boundaries, mask = (columns[name].read(*records[name].tolist()) for name in RAGGED)
+        tokens, boundaries, rest = (columns[name].read(*records[name].tolist()) for name in RAGGED)
         flags = records["flags"][0]
+        mask, fields = np.split(rest, [len(tokens) if flags & HAS_LOSS_MASK else 0])
         return Document(
             tokens.astype(np.int64),
             boundaries.astype(np.int64) if flags & HAS_BOUNDARIES else None,
             mask.astype(bool) if flags & HAS_LOSS_MASK else None,
+            fields=unpack_fields(fields) if flags & HAS_FIELDS else {},
         )
 
     def window(self, start: int, stop: int) -> np.ndarray:

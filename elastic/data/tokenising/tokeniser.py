@@ -230,4 +230,14 @@ def _fault_in(document: Document) -> str | None:
             return "a loss mask that is not as long as its tokens"
         if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
             return "a loss mask with values other than 0 and 1"
+    for name, value in document.fields.items():
+        if not (isinstance(name, str) and _is_numbers(value)):
+            return f"a field {name!r} of {value!r:.40}, where a number or an array of numbers is needed"
     return None
+
+
+def _is_numbers(value: object) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except ValueError:  # Lists of unequal lengths.
+        return False

@@ -20,11 +20,18 @@ _NAMES = {
     "peak_memory_bytes": "run/peak_memory_bytes",
 }
 
+GENERATIONS, GENERATION_COLUMNS = "eval/generations", ["set", "prompt", "output", "reference"]
+
 
 def settled_rows(run: Run, after: int, *, last: bool) -> Iterator[Row]:
     """Until the `last` time, the newest row is left out: it may still gain fields."""
     rows = iter_metrics(run, after)
     return rows if last else (row for row, _ in pairwise(rows))
+
+
+def generations(row: Row) -> list[list[str]]:
+    """As the lines of a table with `GENERATION_COLUMNS`."""
+    return [[one[column] for column in GENERATION_COLUMNS] for one in row.get("generations", ())]
 
 
 def scalars(row: Row) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import google_crc32c
 
-from elastic.reports.tracking.rows import scalars, settled_rows
+from elastic.reports.tracking.rows import GENERATION_COLUMNS, GENERATIONS, generations, scalars, settled_rows
 from elastic.runs.metrics import Row
 from elastic.runs.run import Run
 
@@ -109,11 +109,20 @@ def _header() -> bytes:
 
 def _record(row: Row) -> bytes:
     from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.summary import text
 
     event = Event(step=row["step"], wall_time=row.get("time") or 0)
     for tag, value in scalars(row).items():
         event.summary.value.add(tag=tag, simple_value=value)
+    for number, texts in enumerate(generations(row), 1):
+        event.summary.value.extend(text(f"{GENERATIONS}/{number}", _markdown(texts)).value)
     return _framed(event.SerializeToString())
+
+
+def _markdown(texts: list[str]) -> str:
+    """Each text is a block of code, so that nothing in it is taken for markup."""
+    blocks = ("".join(f"    {line}\n" for line in one.splitlines()) for one in texts)
+    return "".join(f"**{name}**\n\n{block}\n" for name, block in zip(GENERATION_COLUMNS, blocks, strict=True))
 
 
 def _framed(data: bytes) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from elastic.config.schema import RunConfig
 from elastic.reports.tracking.append_only import AppendOnlyMirror
-from elastic.reports.tracking.rows import scalars
+from elastic.reports.tracking.rows import GENERATION_COLUMNS, GENERATIONS, generations, scalars
 from elastic.runs.metrics import Row
 from elastic.runs.run import Run
 from elastic.runs.storage import Folder
@@ -38,8 +38,12 @@ class WandbMirror(AppendOnlyMirror):
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def _log(self, rows: Sequence[Row]) -> None:
+        import wandb
+
         for row in rows:
-            self._remote.log(scalars(row), step=row["step"], commit=True)
+            lines = generations(row)
+            tables = {GENERATIONS: wandb.Table(GENERATION_COLUMNS, lines)} if lines else {}
+            self._remote.log(scalars(row) | tables, step=row["step"], commit=True)
             self._step = row["step"]
 
     def _open(self, key: str, name: str) -> int:

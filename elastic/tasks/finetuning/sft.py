@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from functools import partial
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import JsonValue, field_validator
@@ -48,9 +48,7 @@ PACKABLE = (
 _PROBE_LABELS = 16
 
 
-class SftOptions(Section):
-    packing: bool = False
-    """Fill each sample with several rows, none of which attends to another."""
+class ChatOptions(Section):
     chat_template: str | None = None
     """A Jinja template to use, and export, in place of the tokenizer's own."""
     template_options: dict[str, JsonValue] | None = None
@@ -70,6 +68,11 @@ class SftOptions(Section):
         if taken := sorted(RESERVED.intersection(options or ())):
             raise ValueError(f"{taken[0]} is set for each row, and is not an option of a template")
         return options
+
+
+class SftOptions(ChatOptions):
+    packing: bool = False
+    """Fill each sample with several rows, none of which attends to another."""
 
 
 class Packs:
@@ -146,8 +149,16 @@ def pack_rows(lengths: np.ndarray, capacity: int) -> list[list[int]]:
     return packs
 
 
-class Sft(CausalLM):
-    Options = SftOptions
+def first_labels(sample: Sample) -> Sample:
+    """The prompt and the start of its answer."""
+    stop = np.flatnonzero(sample["labels"] != IGNORED)[:_PROBE_LABELS][-1] + 1
+    return {name: values[:stop] for name, values in sample.items()}
+
+
+class ChatTask(CausalLM):
+    """What the recipes that read prompts and chats share."""
+
+    Options: ClassVar[type[Section]] = ChatOptions
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -157,24 +168,16 @@ class Sft(CausalLM):
     def encoder(self) -> Encoder:
         if not self.tokenizer.is_fast or self.tokenizer.eos_token_id is None:
             raise ConfigError(
-                "sft needs a tokenizer with an end-of-text token and a tokenizer.json; set model.tokenizer"
+                f"{self.config.task.type} needs a tokenizer with an end-of-text token and a tokenizer.json; "
+                "set model.tokenizer"
             )
         encoder = self._chat_encoder()
         if self.options.chat_template is not None and (fault := encoder.template_fault()):
             raise ConfigError(f"task.chat_template: {fault}")
         return encoder
 
-    def earlier_encoders(self, began: date) -> Sequence[Encoder]:
-        # A template read the clock where and when the tokens were made, which may be before the run began.
-        shifts = (0, -1, 1, -2) if is_dated(str(self.tokenizer.chat_template)) else (0,)
-        days = [began + timedelta(shift) for shift in shifts]
-        return [ConversationEncoder(self.tokenizer, self.config.data.seq_len, day) for day in days]
-
     def stop_tokens(self) -> list[int]:
         return self._chat_encoder().stop_tokens()
-
-    def samples(self, store: TokenStore, *, training: bool) -> Samples:
-        return Answers(store, Packs(store, self.config.data.seq_len) if self.options.packing else None)
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         batch = pad_batch(samples, self.tokenizer.pad_token_id, self.config)
@@ -182,9 +185,33 @@ class Sft(CausalLM):
         del batch["attention_mask"]
         return self.mark_padding(batch, samples)
 
+    def _chat_encoder(self) -> ChatEncoder:
+        data, options = self.config.data, self.options
+        settings = ChatSettings(
+            length=data.seq_len,
+            prompt_format=options.prompt_format,
+            roles=options.roles or {},
+            template_options=options.template_options or {},
+            template_date=options.template_date or DEFAULT_DATE,
+            parse_special_tokens=data.parse_special_tokens,
+        )
+        return ChatEncoder(self.tokenizer, settings)
+
+
+class Sft(ChatTask):
+    Options = SftOptions
+
+    def earlier_encoders(self, began: date) -> Sequence[Encoder]:
+        # A template read the clock where and when the tokens were made, which may be before the run began.
+        shifts = (0, -1, 1, -2) if is_dated(str(self.tokenizer.chat_template)) else (0,)
+        days = [began + timedelta(shift) for shift in shifts]
+        return [ConversationEncoder(self.tokenizer, self.config.data.seq_len, day) for day in days]
+
+    def samples(self, store: TokenStore, *, training: bool) -> Samples:
+        return Answers(store, Packs(store, self.config.data.seq_len) if self.options.packing else None)
+
     def shorten(self, sample: Sample) -> Sample:
-        stop = np.flatnonzero(sample["labels"] != IGNORED)[:_PROBE_LABELS][-1] + 1
-        return {name: values[:stop] for name, values in sample.items()}
+        return first_labels(sample)
 
     def build_model(self) -> nn.Module:
         model = super().build_model()
@@ -204,15 +231,3 @@ class Sft(CausalLM):
                 f"task.packing: {attention} keeps packed rows apart only with train.micro_batch: 1; "
                 "set that, and raise data.seq_len instead"
             )
-
-    def _chat_encoder(self) -> ChatEncoder:
-        data, options = self.config.data, self.options
-        settings = ChatSettings(
-            length=data.seq_len,
-            prompt_format=options.prompt_format,
-            roles=options.roles or {},
-            template_options=options.template_options or {},
-            template_date=options.template_date or DEFAULT_DATE,
-            parse_special_tokens=data.parse_special_tokens,
-        )
-        return ChatEncoder(self.tokenizer, settings)

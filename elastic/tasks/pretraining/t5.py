@@ -1,25 +1,21 @@
 """T5: an encoder and a decoder trained on span corruption."""
 
-import json
-from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import Field
-from torch import Tensor, nn
-from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedTokenizerBase
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from elastic.config.schema import RunConfig
 from elastic.config.section import Section
-from elastic.data.documents import Sample, Samples
+from elastic.data.documents import Samples
 from elastic.data.store import TokenStore
 from elastic.errors import ConfigError
 from elastic.models.configs import resolve_model_config
-from elastic.models.weights import empty_parameters
-from elastic.tasks.base import Batch, Task, piecewise
-from elastic.tasks.padding import count_labels, pad_batch, summed_cross_entropy
+from elastic.tasks.base import Batch, Generation
+from elastic.tasks.encoder_decoder import EncoderDecoder
+from elastic.tasks.generation import decoded, generate
 from elastic.tasks.pretraining.span_corruption import CorruptedBlocks, Noise
 from elastic.tasks.requirements import require_model
 
@@ -31,7 +27,7 @@ class T5Options(Section):
     """The mean number of tokens in a hidden span."""
 
 
-class T5(Task):
+class T5(EncoderDecoder):
     Options = T5Options
 
     @classmethod
@@ -48,11 +44,6 @@ class T5(Task):
     @property
     def noise(self) -> Noise:
         return Noise(self.options.noise_density, self.options.mean_span_length)
-
-    @property
-    def has_own_head(self) -> bool:
-        # T5Config always says that it is tied. This is the one trace it keeps of having been asked not to be.
-        return not self.model_config.scale_decoder_outputs
 
     @cached_property
     def sentinels(self) -> np.ndarray:
@@ -85,41 +76,13 @@ class T5(Task):
         eos = self.tokenizer.eos_token_id
         return CorruptedBlocks(store, length, self.noise, self.sentinels, eos, keep_tail=not training)
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        batch = pad_batch(samples, self.tokenizer.pad_token_id)
-        if batch["attention_mask"].all():
-            del batch["attention_mask"]
-        return batch
-
     def build_model(self) -> nn.Module:
         require_model(self, ["t5"], min_seq_len=3)
         self._check_tokenizer()
-        with empty_parameters():
-            model = AutoModelForSeq2SeqLM.from_config(self.model_config)
-            if self.has_own_head:
-                model.lm_head = nn.Linear(model.config.d_model, model.config.vocab_size, bias=False)
-                # Without these, any later `tie_weights` would undo it.
-                del model.all_tied_weights_keys["lm_head.weight"]
-                model._tied_weights_keys = dict(model.all_tied_weights_keys)
-        return model
+        return super().build_model()
 
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"tokens": count_labels(batch)}
-
-    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        logits = model(
-            input_ids=batch["input_ids"],
-            attention_mask=batch.get("attention_mask"),
-            decoder_input_ids=model.prepare_decoder_input_ids_from_labels(batch["labels"]),
-            use_cache=False,
-        ).logits
-        return {"tokens": summed_cross_entropy(logits, batch["labels"])}
-
-    @piecewise
-    def export(self, model: Any, folder: Path, variant: str | None = None) -> None:
-        super().export(model, folder, variant)
-        if self.has_own_head:
-            # As in the published v1.1 configs, so that every release of transformers reads it as untied.
-            path = folder / "config.json"
-            stated = json.loads(path.read_text()) | {"tie_word_embeddings": False}
-            path.write_text(json.dumps(stated, indent=2, sort_keys=True) + "\n")
+    def sample_generation(self, model: nn.Module, batch: Batch) -> Generation:
+        settings = {"do_sample": False, "max_new_tokens": self.config.eval.max_new_tokens}
+        written = generate(self, model, input_ids=batch["input_ids"], **settings)
+        parts = batch["input_ids"][0], written[0, 1:], batch["labels"][0]
+        return Generation(*(decoded(self, part) for part in parts))

@@ -19,6 +19,7 @@ from elastic.models.weights import MOST_PARAMETERS
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
+from elastic.tasks.requirements import position_limit
 from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.model import apply_training_options, build_model, on_any_machine
 
@@ -101,6 +102,8 @@ def check_model(task: Task, load_pretrained: bool) -> int | None:
         )
     apply_training_options(model, task)
     OptimizerPlan(task, model).check()
+    if task.config.eval.generations and not task.defines("sample_generation"):
+        raise ConfigError(f"eval.generations: task {task.config.task.type} writes no text; leave it out")
     if load_pretrained:  # A run that has begun goes on with the model that it has.
         task.vet_model()
     if load_pretrained and any(parameter.is_meta for parameter in model.parameters()):
@@ -109,10 +112,3 @@ def check_model(task: Task, load_pretrained: bool) -> int | None:
     if positions and positions < seq_len:
         raise ConfigError(f"data.seq_len is {seq_len}, but the model has only {positions} positions")
     return getattr(task.model_config.get_text_config(), "vocab_size", None) if task.model_config else None
-
-
-def position_limit(model_config: PreTrainedConfig | None) -> int | None:
-    """None where there is no table to run out of, as with rotary and relative positions."""
-    text = model_config.get_text_config() if model_config else None
-    positions = getattr(text, "max_position_embeddings", None) or 0
-    return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None

@@ -25,8 +25,10 @@ from elastic.runs.formats import Stored, parse
 from elastic.runs.journal import History
 from elastic.runs.run import Run, RunRecord
 from elastic.runs.writer import Writer
+from elastic.tasks.adapted import with_lora
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
+from elastic.tasks.requirements import position_limit
 from elastic.training.callbacks import Callback
 from elastic.training.optim.schedules import Schedule
 from elastic.training.policy.timeline import Timeline
@@ -35,7 +37,6 @@ from elastic.training.setup.assets import (
     check_model,
     fresh_assets,
     from_assets,
-    position_limit,
     stored_assets,
 )
 from elastic.training.step.evaluation import Evaluator, Score, check_metric
@@ -220,6 +221,7 @@ def _task(
     config: RunConfig, tokenizer: PreTrainedTokenizerBase, model_config: PreTrainedConfig | None
 ) -> Task:
     recipe = task_class(config.task.type).for_model(model_config)
+    recipe = with_lora(recipe) if config.model.lora else recipe
     return recipe(
         config, validate_section(recipe.Options, config.task.options, "task"), tokenizer, model_config
     )

@@ -15,6 +15,7 @@ from elastic.errors import ConfigError
 from elastic.ranks import Ranks
 from elastic.tasks.base import Batch, Task
 from elastic.training.step.feed import EvalSet
+from elastic.training.step.generations import sample_generations
 from elastic.training.step.passes import MicroBatchRunner, places_of, share_out
 
 Measured = tuple[str, float, int]
@@ -29,6 +30,7 @@ class Score:
     """Over all sets together. Where there are several, `SET/NAME` is that of one."""
     rank_key: float | None = None
     """The value of `eval.metric`, negated if higher is better. None when the loss ranks."""
+    generations: list[dict[str, str]] = field(default_factory=list)
 
     @property
     def for_ranking(self) -> float:
@@ -39,6 +41,7 @@ class Score:
         optional = {
             "eval_losses": self.by_set if len(self.by_set) > 1 else None,
             "eval_metrics": self.metrics,
+            "generations": self.generations,
         }
         row = {"eval_loss": self.loss} | {name: value for name, value in optional.items() if value}
         return row if self.rank_key is None else row | {"rank_key": self.rank_key}
@@ -62,13 +65,16 @@ class Evaluator:
             one.read_ahead(
                 group[i] for group in groups for i in places_of(self._ranks, len(group), micro_batch)
             )
-            measured[one.name], mine = self._run(self._task.eval_step, len(one), one.sample, still_alive)
+            with self._runner.on_each_token(still_alive):
+                measured[one.name], mine = self._run(self._task.eval_step, len(one), one.sample, still_alive)
             outputs[one.name] = self._in_order_on_leader(mine)
         loss = total_loss(entry for entries in measured.values() for entry in entries)
         by_set = {name: total_loss(entries) for name, entries in measured.items()}
         metrics = self._ranks.by_leader(partial(self._metrics, outputs))
         check_metric(self._task, list(by_set), metrics)
-        return Score(loss, by_set, metrics, config.eval.rank_key(by_set, metrics))
+        with self._runner.on_each_token(still_alive):
+            written = sample_generations(self._task, self._runner, self._ranks, sets)
+        return Score(loss, by_set, metrics, config.eval.rank_key(by_set, metrics), written)
 
     def measure(
         self, size: int, sample: Callable[[int], Sample], still_alive: Callable[[], None] = lambda: None
@@ -128,7 +134,7 @@ class Evaluator:
     def _groups(self, size: int) -> list[range]:
         """What the ranks score together: one pass each, or a whole step if the task needs to see one."""
         train = self._task.config.train
-        sees_whole_steps = type(self._task).whole_step is not Task.whole_step
+        sees_whole_steps = self._task.defines("whole_step")
         group = train.global_batch if sees_whole_steps else train.micro_batch * self._ranks.size
         return [range(start, min(start + group, size)) for start in range(0, size, group)]
 

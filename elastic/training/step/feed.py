@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
 
@@ -16,6 +17,7 @@ from elastic.data.plan import SampleRef
 from elastic.data.prepared import PreparedData, PreparedSet
 from elastic.seeds import derive_seed
 from elastic.tasks.base import Task
+from elastic.training.step.reference import ReferenceScores
 
 K = TypeVar("K", bound=Hashable)
 
@@ -51,6 +53,10 @@ class Feed:
         self.stores = [one.open() for one in data.train]
         self.views = [task.samples(store, training=True) for store in self.stores]
         self.plan = plan_of(task.config, data, [len(view) for view in self.views])
+        self.references = [
+            ReferenceScores(task, one.fingerprint, len(self.views[source]), partial(self._of_set, source))
+            for source, one in enumerate(data.train)
+        ]
         self._is_remote = any(store.is_remote for store in self.stores)
         self._prefetcher = _Prefetcher(self._make)
         self._planned: dict[tuple[int, tuple[int, ...]], list[SampleRef]] = {}
@@ -72,8 +78,11 @@ class Feed:
         return self._prefetcher.take(ref)
 
     def _make(self, ref: SampleRef) -> Sample:
-        rng = np.random.default_rng(derive_seed(self._seed, "sample", *ref))
-        return self.views[ref.source].sample(ref.index, rng)
+        return self.references[ref.source].added_to(self._of_set(ref.source, ref.index, ref.epoch), ref.index)
+
+    def _of_set(self, source: int, index: int, epoch: int = 0) -> Sample:
+        rng = np.random.default_rng(derive_seed(self._seed, "sample", source, epoch, index))
+        return self.views[source].sample(index, rng)
 
 
 class EvalSet:
@@ -85,6 +94,7 @@ class EvalSet:
         self._view = task.samples(self._store, training=False)
         self._size = min(len(self._view), task.config.eval.max_samples or len(self._view))
         self._prefetcher = _Prefetcher(self._make)
+        self.reference = ReferenceScores(task, prepared.fingerprint, self._size, self._of_set)
         self._coming: deque[int] = deque()
 
     def __len__(self) -> int:
@@ -106,5 +116,8 @@ class EvalSet:
         return self._prefetcher.take(place)
 
     def _make(self, place: int) -> Sample:
+        return self.reference.added_to(self._of_set(place), place)
+
+    def _of_set(self, place: int) -> Sample:
         index = place * len(self._view) // self._size
         return self._view.sample(index, np.random.default_rng(derive_seed(self._seed, "eval", index)))

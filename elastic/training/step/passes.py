@@ -1,7 +1,7 @@
 """Sharing micro-batches out among ranks, so that the result does not depend on how many there are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -45,12 +45,13 @@ def share_out(
     sample: Callable[[T], Sample],
     key: int | str,
     first: int = 0,
+    size: int | None = None,
 ) -> list[Pass]:
     """This rank's passes over the items. Micro-batch `k` goes to rank `k % size`, in pass `k // size`.
 
-    Its seed is keyed by `key` and `first + k`.
+    Its seed is keyed by `key` and `first + k`. It has `size` items, by default `train.micro_batch`.
     """
-    size = task.config.train.micro_batch
+    size = size or task.config.train.micro_batch
     count = -(-len(items) // size)
 
     def build(index: int) -> Pass:
@@ -86,6 +87,11 @@ class MicroBatchRunner:
         self._model.eval()
         yield
         self._model.train(was_training)
+
+    def on_each_token(self, call: Callable[[], None]) -> AbstractContextManager[Any]:
+        """Generating is many forward passes, which together could be taken for a hang."""
+        head = getattr(self._model, "get_output_embeddings", lambda: None)()
+        return nullcontext() if head is None else head.register_forward_hook(lambda *_: call())
 
     @contextmanager
     def running(self, one: Pass) -> Iterator[Batch]:
