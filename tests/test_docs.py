@@ -1,7 +1,8 @@
 """The manual is true: its commands parse and run, its configs fit the schema, and its links lead somewhere.
 
 A `bash` block is run unless it needs a cluster, a cloud or a package index, or follows a comment of the form
-`<!-- not run: reason -->`. Those are still parsed.
+`<!-- not run: reason -->`. Those are still parsed. A `yaml` block whose first line is `# NAME.yaml` is saved under that
+name, and a tiny model stands in for each that the manual takes from the Hub.
 """
 
 import importlib.util
@@ -17,11 +18,13 @@ from typing import NamedTuple
 import pytest
 import typer.main
 import yaml
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from elastic.cli.main import app
 from elastic.config.load import load_config
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
+from elastic.data.tokenizers import byte_tokenizer
 from elastic.tasks.registry import BUILT_IN, task_class
 from scripts import config_reference
 from tests.support.configs import MINIMAL
@@ -30,6 +33,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGH = [ROOT / "docs" / name for name in ("commands.md", "monitoring.md", "from-trainer.md")]
 """One story, told over three pages."""
+GUIDES = [ROOT / "docs" / name for name in ("tutorial.md", "fine-tune-on-your-data.md", "troubleshooting.md")]
+"""Their Python is a step of the story, and so is run too."""
+HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 
 BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\s*)?^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 NEEDS_MORE = re.compile(
@@ -60,7 +66,7 @@ def commands(page):
 
 
 def name_of(page):
-    return page.name
+    return "index" if page == ROOT / "docs" / "README.md" else page.name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -108,16 +114,23 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
+def test_the_index_lists_every_page():
+    listed = re.findall(r"^\|.*\]\(([\w-]+\.md)\)", (ROOT / "docs" / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES if page.name != "README.md"]
+
+
 def test_the_config_reference_is_what_the_schema_gives():
     current = config_reference.PAGE.read_text(encoding="utf-8") == config_reference.render()
     assert current, "run `python -m scripts.config_reference`"
 
 
-def run_pages(pages, folder, languages=("bash",)):
+def run_blocks(found, folder, languages=("bash",)):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     programs = {"bash": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
-    for block in (block for page in pages for block in blocks(page)):
-        if block.runs and block.language in languages:
+    for block in found:
+        if named := re.match(r"# ([\w-]+\.yaml)\n", block.text):
+            (folder / named[1]).write_text(block.text)
+        elif block.runs and block.language in languages:
             command = [*programs[block.language], block.text]
             done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, f"{block.text}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
@@ -125,7 +138,7 @@ def run_pages(pages, folder, languages=("bash",)):
 
 @pytest.mark.ray
 def test_the_walkthrough_runs_from_an_empty_folder(tmp_path):
-    run_pages(WALKTHROUGH, tmp_path, ("bash", "python"))
+    run_blocks([block for page in WALKTHROUGH for block in blocks(page)], tmp_path, ("bash", "python"))
     assert load_config(tmp_path / "tune.yaml").train.global_batch == 8
     assert all(
         (tmp_path / name).stat().st_size for name in ("model/config.json", "report.html", "metrics.jsonl")
@@ -134,6 +147,16 @@ def test_the_walkthrough_runs_from_an_empty_folder(tmp_path):
 
 def has_commands_to_run(page):
     return page not in WALKTHROUGH and any(block.runs and block.language == "bash" for block in blocks(page))
+
+
+def stand_in_for_the_hub(folder):
+    """A Hub id is also a relative path, and a folder at that path is taken first."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokenizer = byte_tokenizer()
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    for name in HUB_MODELS:
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
 
 
 @pytest.mark.ray
@@ -146,4 +169,9 @@ def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
     shutil.copy(ROOT / "Makefile", tmp_path)
     (tmp_path / ".venv").symlink_to(sys.prefix)
     subprocess.run(["make", "corpus"], cwd=tmp_path, check=True)
-    run_pages([page], tmp_path)
+    stand_in_for_the_hub(tmp_path)
+    found = blocks(page)
+    own = "".join(block.text for block in found if block.runs)
+    if "runs/my-run" in own and "elastic init" not in own:
+        run_blocks(blocks(WALKTHROUGH[0])[:1], tmp_path)
+    run_blocks(found, tmp_path, ("bash", "python") if page in GUIDES else ("bash",))
