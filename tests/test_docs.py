@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 import typer.main
 import yaml
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from elastic.cli.main import app
 from elastic.config.load import load_config
@@ -33,7 +34,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGH = [ROOT / "docs" / name for name in ("commands.md", "monitoring.md", "from-trainer.md")]
 """One story, told over three pages."""
-GUIDES = [ROOT / "docs" / name for name in ("tutorial.md", "fine-tune-on-your-data.md", "troubleshooting.md")]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+GUIDES = [TUTORIAL, ROOT / "docs" / "fine-tune-on-your-data.md", ROOT / "docs" / "troubleshooting.md"]
 """Their Python is a step of the story, and so is run too."""
 HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 
@@ -159,6 +161,18 @@ def stand_in_for_the_hub(folder):
         tokenizer.save_pretrained(folder / name)
 
 
+def leave_another_trainers_checkpoint(folder):
+    run_blocks(blocks(TUTORIAL)[:1], folder)
+    config = load_config(folder / "config.yaml").model.config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, vocab_size=len(byte_tokenizer())))
+    optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    source = folder / "old" / "checkpoint-5000"
+    source.mkdir(parents=True)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, source / "state.pt")
+
+
 @pytest.mark.ray
 @pytest.mark.long
 @pytest.mark.timeout(3600)
@@ -174,4 +188,6 @@ def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
     own = "".join(block.text for block in found if block.runs)
     if "runs/my-run" in own and "elastic init" not in own:
         run_blocks(blocks(WALKTHROUGH[0])[:1], tmp_path)
+    if "elastic import" in own:
+        leave_another_trainers_checkpoint(tmp_path)
     run_blocks(found, tmp_path, ("bash", "python") if page in GUIDES else ("bash",))
