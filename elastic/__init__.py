@@ -33,11 +33,13 @@ if TYPE_CHECKING:
     from elastic.errors import StorageError as StorageError
     from elastic.errors import TrainingFailedError as TrainingFailedError
     from elastic.models.weights import empty_parameters as empty_parameters
+    from elastic.operations.amend import amend_run as amend_run
     from elastic.operations.amend import extend_run as extend_run
     from elastic.operations.amend import rewind_run as rewind_run
     from elastic.operations.amend import stop_run as stop_run
     from elastic.operations.check.preflight import preflight as preflight
     from elastic.operations.export import export as export
+    from elastic.operations.fork import fork_run as fork_run
     from elastic.operations.rescore import rescore as rescore
     from elastic.reports.status import RunStatus as RunStatus
     from elastic.reports.status import read_status as read_status
@@ -72,9 +74,10 @@ _HOMES = {
         "TrainingFailedError",
     ],
     "elastic.models.weights": ["empty_parameters"],
-    "elastic.operations.amend": ["extend_run", "rewind_run", "stop_run"],
+    "elastic.operations.amend": ["amend_run", "extend_run", "rewind_run", "stop_run"],
     "elastic.operations.check.preflight": ["preflight"],
     "elastic.operations.export": ["export"],
+    "elastic.operations.fork": ["fork_run"],
     "elastic.operations.rescore": ["rescore"],
     "elastic.reports.status": ["RunStatus", "read_status"],
     "elastic.reports.tracking.callbacks": ["DriverCallback"],

@@ -245,8 +245,10 @@ class Catalog:
         row = next(iter_metrics(self.run, after=step - 1), {})
         if row.get("step") != step:
             return Commit(name, step, None)
-        loss = row.get("eval_loss")
-        return Commit(name, step, loss, row.get("rank_key", loss) is not None, row.get("rank_key"))
+        loss, period = row.get("eval_loss"), self.run.history().period_of(step)
+        return Commit(
+            name, step, loss, row.get("rank_key", loss) is not None, row.get("rank_key"), {}, period
+        )
 
 
 def judged(lineage: Sequence[Checkpoint], history: History) -> list[Checkpoint]:

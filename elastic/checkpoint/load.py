@@ -75,6 +75,9 @@ class RangeReader:
             reads += [(shard, chunks, theirs) for chunks, theirs in zip(runs, served, strict=True)]
         in_parallel(lambda read: _read_into(*read), reads, connections)
 
+    def dtype_of(self, key: str) -> str | None:
+        return tensor.dtype if (tensor := self._layout.tensors.get(key)) else None
+
     def check_fit(self, pieces: Sequence[Piece], kinds: Collection[str] | None) -> None:
         stored = {
             key: (tensor.shape, tensor.dtype)

@@ -64,6 +64,8 @@ class Contents(BaseModel):
     """The value of `eval.metric`, negated if higher is better. None when the eval loss ranks."""
     ranked: bool = False
     """Whether the score competes for best: it is finite, and `min_improvement` did not turn it down."""
+    period: int = 0
+    """The step after which evaluations have measured the same thing. Scores compete only within a period."""
     retention: Retention
     optimizer: dict[str, float]
     """The optimizer's counter and the loss scaler. They are part of the digest."""

@@ -21,10 +21,13 @@ class Commit:
     """Whether the score competes for best."""
     rank_key: float | None = None
     eval_metrics: Mapping[str, float | None] = field(default_factory=dict)
+    period: int = 0
 
     @classmethod
     def of(cls, name: str, saved: Contents) -> "Commit":
-        return cls(name, saved.step, saved.eval_loss, saved.ranked, saved.rank_key, saved.eval_metrics)
+        return cls(
+            name, saved.step, saved.eval_loss, saved.ranked, saved.rank_key, saved.eval_metrics, saved.period
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What to keep. Each rule says what it wants, and the result is the union."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
 from typing import Protocol
 
 from elastic.checkpoint.manifest import Retention
@@ -15,6 +16,8 @@ class Candidate(Protocol):
     def rank_key(self) -> float | None: ...
     @property
     def ranked(self) -> bool: ...
+    @property
+    def period(self) -> int: ...
 
 
 def ranked_score(candidate: Candidate) -> float | None:
@@ -25,13 +28,19 @@ def ranked_score(candidate: Candidate) -> float | None:
 
 
 def ranking(candidates: Sequence[Candidate]) -> list[int]:
-    """The steps of those that compete for best: the best first, the earlier on a tie."""
-    scores = [(score, one.step) for one in candidates if (score := ranked_score(one)) is not None]
-    return [step for _, step in sorted(scores)]
+    """The steps that compete for best in the newest period that has any: the best first, or the earlier."""
+    return next(iter(_rankings(candidates)), [])
+
+
+def _rankings(candidates: Sequence[Candidate]) -> list[list[int]]:
+    scores = sorted(
+        (-one.period, score, one.step) for one in candidates if (score := ranked_score(one)) is not None
+    )
+    return [[step for *_, step in period] for _, period in groupby(scores, key=lambda entry: entry[0])]
 
 
 def _best(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
-    return ranking(candidates)[: policy.keep_best]
+    return [step for steps in _rankings(candidates) for step in steps[: policy.keep_best]]
 
 
 def _last(candidates: Sequence[Candidate], policy: Retention) -> list[int]:

@@ -75,6 +75,8 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
             parts[-1] += f"\nand {len(status.workers) - len(workers)} more"
     if status.attempts:
         parts.append(_attempts(status, _WATCHED_ATTEMPTS if brief else len(status.attempts)))
+    if status.amendments:
+        parts.append(_amendments(status, _WATCHED_ATTEMPTS if brief else len(status.amendments)))
     if total := status.time.total:
         spent = [(name, seconds) for name, seconds in status.time.model_dump().items() if seconds]
         rows = ([name, units.duration(seconds), f"{seconds / total:.1%}"] for name, seconds in spent)
@@ -117,6 +119,16 @@ def _attempts(status: "RunStatus", count: int) -> str:
             for one in status.attempts[-count:]
         ),
     )
+
+
+def _amendments(status: "RunStatus", count: int) -> str:
+    from elastic.runs.course import described
+
+    rows = (
+        [one.at_step, described(one) + (" (still to come)" if one.at_step > status.step else "")]
+        for one in status.amendments[-count:]
+    )
+    return table(["after step", "amendment"], rows)
 
 
 def _statuses(run: "Run") -> Iterator["RunStatus"]:

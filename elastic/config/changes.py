@@ -1,9 +1,11 @@
-"""Which config changes leave a run the same run."""
+"""Which config changes leave a run the same run, and which an amendment can make."""
 
 import json
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from elastic.config.files import parse_value
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
 from elastic.errors import ConfigError
@@ -35,40 +37,150 @@ MAY_CHANGE = (
 )
 """Every other key is fixed, so that a new one is safe until someone decides otherwise."""
 
-_LENGTH = ("train.steps", "train.epochs")
+LENGTH = ("train.steps", "train.epochs")
+AMENDABLE = (
+    *LENGTH,
+    "train.global_batch",
+    "train.micro_batch",
+    "train.precision",
+    "train.compile",
+    "train.threads",
+    "train.activation_checkpointing",
+    "model.config.attn_implementation",
+    "model.config.experts_implementation",
+    "deepspeed",
+    "optimizer.lr",
+    "optimizer.betas",
+    "optimizer.eps",
+    "optimizer.weight_decay",
+    "optimizer.decay_vectors",
+    "optimizer.bias_correction",
+    "optimizer.clip",
+    "optimizer.groups",
+    "optimizer.muon",
+    "schedule",
+    "data.train",
+    "data.eval",
+    "data.mixing",
+    "data.seq_len",
+    "eval",
+    "checkpoint",
+    "guard",
+)
+_OPEN_SECTIONS = ("deepspeed", "model.config")
+"""They have no schema, so a key that is not set is absent."""
+
+
+def is_among(key: str, names: Iterable[str]) -> bool:
+    """Whether the key is one of these, or lies in a section that is."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
 def may_change(key: str) -> bool:
-    return any(key == free or key.startswith(f"{free}.") for free in MAY_CHANGE)
+    return is_among(key, MAY_CHANGE)
 
 
-def check_same_run(stored: dict[str, Any], config: RunConfig, *, also_steps: int | None = None) -> None:
-    """Refuse a config that would not continue the run that began with `stored`.
+def may_amend(key: str) -> bool:
+    return is_among(key, AMENDABLE)
 
-    Data paths are not compared: files may move, and the caller compares their fingerprints. `also_steps` is
-    a length that the run has been extended to, which `train.steps` may give in place of the original.
+
+def values_of(config: RunConfig) -> dict[str, Any]:
+    """Every setting, by dotted key."""
+    return dict(_leaves(config.model_dump(mode="json"), ""))
+
+
+def differences(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
+    return _differing(values_of(before), values_of(after))
+
+
+def with_values(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
+    present = values_of(config)
+    if all(present.get(key) == value for key, value in values.items()):
+        return config
+    tree = config.as_given()
+    for key, value in values.items():
+        _set(tree, key.split("."), value, drop=value is None and is_among(key, _OPEN_SECTIONS))
+    return validate_section(RunConfig, tree)
+
+
+def check_same_run(expected: RunConfig, config: RunConfig) -> None:
+    """Refuse a config that would not continue a run which goes on under `expected`.
+
+    Data paths are not compared: files may move, and the caller compares their fingerprints.
     """
-    # Validating fills in the keys that were added after the run began.
-    before, after = _fixed(validate_section(RunConfig, stored)), _fixed(config)
-    changed = [key for key in {**before, **after} if before.get(key) != after.get(key)]
-    if also_steps is not None and config.train.steps == also_steps:
-        changed = [key for key in changed if key not in _LENGTH]
+    changed = _differing(_fixed(expected), _fixed(config))
     if not changed:
         return
     lines = [f"this config would not continue the run at {config.run_location}:"]
-    lines += [
-        f"  {key} was {_shown(before.get(key))}, and is now {_shown(after.get(key))}" for key in changed
-    ]
-    if any(key in _LENGTH for key in changed):
-        steps = config.train.steps or 0
-        longer = steps if steps > (also_steps or before.get("train.steps") or steps) else "N"
+    lines += [f"  {key} was {shown(was)}, and is now {shown(now)}" for key, (was, now) in changed.items()]
+    every = differences(expected, config)
+    # The others only came into view, as `data.eval_fraction` does when `data.eval` is removed.
+    keys = [key for key in changed if key in every] or [*changed]
+    if fixed := [key for key in keys if not may_amend(key)]:
         lines.append(
-            "Changing the length by hand would make the learning rate jump. To train for longer, put it back "
-            f"and run `elastic extend {config.run_location} --steps {longer}`."
+            f"No amendment can change {', '.join(fixed)}. Put the earlier values back, or choose another "
+            "name to start a new run."
         )
-    if any(key not in _LENGTH for key in changed):
-        lines.append("Put the earlier values back, or choose another name to start a new run.")
+    else:
+        steps = config.train.steps or 0
+        if steps > (expected.train.steps or steps) and keys == ["train.steps"]:
+            lines.append(f"To train for longer, run `elastic extend {config.run_location} --steps {steps}`.")
+            lines.append("That is short for")
+        else:
+            lines.append("Put the earlier values back, or make the change from the next step on with")
+        lines.append(f"  {amend_command(config, keys)}")
     raise ConfigError("\n".join(lines))
+
+
+def amend_command(config: RunConfig, keys: Iterable[str]) -> str:
+    """The command that gives the run this config's values of these keys."""
+    values = values_of(config)
+    for key in ("data.train", "data.eval"):
+        values[key] = values[key] and [*map(_without_nulls, values[key])]
+    # Giving one length unsets the other.
+    keys = [key for key in keys if key not in LENGTH or values[key] is not None]
+    overrides = (f"{key}={_as_override(values.get(key))}" for key in keys)
+    return shlex.join(["elastic", "amend", config.run_location, *overrides])
+
+
+def shown(value: Any) -> str:
+    """A value as messages give it."""
+    if value is None:
+        return "not set"
+    if isinstance(value, list):
+        value = [*map(_without_nulls, value)]
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def listed(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={'null' if value is None else shown(value)}" for key, value in values.items())
+
+
+def _as_override(value: Any) -> str:
+    is_word = isinstance(value, str) and value.isidentifier()
+    return (
+        value if is_word and parse_value(value, "a value") == value else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _without_nulls(entry: Any) -> Any:
+    return {key: one for key, one in entry.items() if one is not None} if isinstance(entry, dict) else entry
+
+
+def _differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return {key: (was, now) for key, (was, now) in pairs.items() if was != now}
+
+
+def _set(tree: dict[str, Any], path: list[str], value: Any, drop: bool) -> None:
+    name, *below = path
+    if below:
+        tree[name] = tree.get(name) or {}
+        _set(tree[name], below, value, drop)
+    else:
+        tree[name] = value
+    if drop and not tree[name]:
+        del tree[name]
 
 
 def _fixed(config: RunConfig) -> dict[str, Any]:
@@ -93,9 +205,3 @@ def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _shown(value: Any) -> str:
-    if value is None:
-        return "not set"
-    return value if isinstance(value, str) else json.dumps(value)

@@ -34,6 +34,9 @@ class ClusterConfig(Section):
     """Custom Ray resources that each worker reserves. They keep workers off the nodes that lack them."""
     max_failures: NonNegativeInt = 10
     """Failures in a row, with no new checkpoint between them, that are retried. Preemptions do not count."""
+    lower_micro_batch: bool = True
+    """When workers run out of memory twice, amend `train.micro_batch` to about half and go on. Never with
+    `train.exact`, or where the loss depends on the micro-batch."""
     hang_timeout: PositiveFloat = 60
     """The fewest seconds without progress that count as a hang. Slow steps lengthen it by themselves."""
     start_timeout: PositiveFloat = 1800

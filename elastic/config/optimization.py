@@ -19,12 +19,13 @@ from elastic.config.validation import nearest
 Beta = Annotated[float, Field(ge=0, lt=1)]
 BUILT_IN_OPTIMIZERS = ("adamw", "adam", "rms_adamw", "adafactor", "muon")
 
-_READ_BY = {
+READ_BY = {
     "final_lr": ["linear", "cosine", "wsd", "inverse_sqrt", "WarmupDecayLR", "WarmupCosineLR"],
     "decay": ["wsd", "inverse_sqrt"],
     "decay_rate": ["warmup_linear_decay_exp"],
     "decay_steps": ["warmup_linear_decay_exp"],
 }
+"""The schedules that each option has an effect on."""
 
 
 def _steps_or_ratio(value: object) -> int | float:
@@ -186,7 +187,7 @@ class ScheduleConfig(Section):
 
     @model_validator(mode="after")
     def _has_no_idle_option(self) -> "ScheduleConfig":
-        for option, types in _READ_BY.items():
+        for option, types in READ_BY.items():
             if getattr(self, option) != type(self).model_fields[option].default and self.type not in types:
                 raise ValueError(
                     f"schedule.{option} has no effect on a {self.type} schedule; it is for {', '.join(types)}"

@@ -1,23 +1,29 @@
-"""Changing a run's course from outside: stop, extend, rewind. Each is recorded in the run's folder."""
+"""Changing a run's course from outside: stop, amend, rewind. Each is recorded in the run's folder."""
 
 import math
 import time
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 from elastic.checkpoint.catalog import Catalog, Checkpoint
-from elastic.config.schema import RunConfig
-from elastic.config.validation import validate_section
 from elastic.errors import CheckpointError, InputError, TrainingFailedError
+from elastic.operations.locate import config_of
+from elastic.operations.steering import requests
+from elastic.operations.steering.proposal import Proposal, propose
+from elastic.operations.steering.settle import Effect, record, settle
 from elastic.reports.status import RunStatus, read_status, stopped_while_preparing
-from elastic.runs.events import Extended, Rewound
-from elastic.runs.lease import EXPIRY, Lease, LeaseWatch
+from elastic.runs.course import Course
+from elastic.runs.events import Rewound
+from elastic.runs.lease import EXPIRY, Lease, LeaseWatch, lease_holder
 from elastic.runs.preparation import stop_preparing
 from elastic.runs.run import Run
-from elastic.training.optim.schedules import Schedule
+
+if TYPE_CHECKING:
+    from elastic.data.prepare import Progress
 
 _LOCAL_PAUSE, _OBJECT_PAUSE = 0.2, 1.0
-_SHORTEST_DEFAULT_REWARM = 10
+_TRIES = 4
+"""A proposal is made again when another amendment gets in first."""
 
 
 def stop_run(run: Run, timeout: float | None = None, *, expiry: float = EXPIRY) -> RunStatus:
@@ -59,45 +65,74 @@ def _has_ended(run: Run, generation: int) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class Extension:
-    event: Extended
-    steps_before: int
-    before: Schedule
-    after: Schedule
+def amend_run(
+    run: Run,
+    overrides: Sequence[str],
+    *,
+    rewarm: int | None = None,
+    dry_run: bool = False,
+    progress: "Progress | None" = None,
+    on_wait: Callable[[], None] = lambda: None,
+) -> Effect:
+    """Record `dotted.key=value` changes that act from the next step. A running run saves, and goes on."""
+    if not overrides:
+        raise InputError("there is nothing to amend; give dotted.key=value, such as optimizer.lr=1e-4")
+    for _ in range(_TRIES):
+        course, step = Course.of(run.require_record(), run.history()), _head(run)
+        proposal = propose(run, config_of(run), step, overrides, rewarm=rewarm, progress=progress)
+        if not proposal.fits(course, step):
+            continue
+        effect = settle(proposal, course, step)
+        if dry_run or not effect.is_new:
+            return effect
+        if _ask_driver(run, proposal, on_wait):
+            if event := requests.recorded(run, proposal):
+                return settle(proposal, course, event.step)
+        elif recorded := _record_alone(run, proposal):
+            return recorded
+    raise TrainingFailedError(f"the driver of {run.location} did not take the amendment; its log says why")
 
 
-def plan_extension(run: Run, steps: int, rewarm: int | None = None) -> Extension:
-    """What `extend_run` would record. It takes effect after the newest checkpoint."""
-    record, history = run.require_record(), run.history()
-    total = history.total_steps(record.steps)
+def extend_run(run: Run, steps: int, rewarm: int | None = None, *, dry_run: bool = False) -> Effect:
+    """Amend the run to a longer length."""
+    total = run.history().total_steps(run.require_record().steps)
     if steps <= total:
         raise InputError(
             f"{run.location} is already {total} steps long; --steps is the new total, so give more than that"
         )
-    latest = Catalog(run).latest()
-    at_step = latest.step if latest else 0
-    config = validate_section(RunConfig, record.config)
-    before = Schedule(config, record.steps, history.extensions)
-    left = steps - at_step
-    if rewarm is None:
-        usual = max(math.ceil(before.warmup), _SHORTEST_DEFAULT_REWARM, left // 20)
-        rewarm = min(usual, math.ceil(left / 2))
-    if not 1 <= rewarm <= left:
-        raise InputError(
-            f"--rewarm is {rewarm}, but must be from 1 to {left}, the steps left after {at_step}"
-        )
-    event = Extended(at_step=at_step, steps=steps, rewarm=rewarm)
-    return Extension(event, total, before, Schedule(config, record.steps, [*history.extensions, event]))
+    return amend_run(run, [f"train.steps={steps}"], rewarm=rewarm, dry_run=dry_run)
 
 
-def extend_run(run: Run, steps: int, rewarm: int | None = None) -> Extension:
-    """Record a longer length for a run that is not running."""
-    plan_extension(run, steps, rewarm)  # a mistake should not cost the wait for the lease
+def _head(run: Run) -> int:
+    """An amendment undoes what is past its step, so it may not pass over a checkpoint that can be mended."""
+    catalog = Catalog(run)
+    survey = catalog.survey()
+    return catalog.select("latest").step if survey.lineage or survey.unreadable else 0
+
+
+def _ask_driver(run: Run, proposal: Proposal, on_wait: Callable[[], None]) -> bool:
+    """Wait for the run's driver to deal with the proposal. False if there is none, or it goes first."""
+    holder, lease = lease_holder(run), LeaseWatch(run)
+    if not (holder and holder.takes_amendments):
+        return False
+    on_wait()
+    is_sent = False
+    try:
+        while lease.may_be_held() and not (is_sent and not requests.is_waiting(run)):
+            is_sent = is_sent or requests.submit(run, proposal)
+            time.sleep(_LOCAL_PAUSE if run.folder.local_path else _OBJECT_PAUSE)
+        return is_sent and (not requests.is_waiting(run) or bool(requests.recorded(run, proposal)))
+    finally:
+        requests.withdraw(run, proposal)
+
+
+def _record_alone(run: Run, proposal: Proposal) -> Effect | None:
+    """None if the run has moved on since the proposal."""
     with Lease.acquire(run) as lease:
-        extension = plan_extension(run, steps, rewarm)
-        run.append(extension.event, lease.generation)
-    return extension
+        step = _head(run)
+        if not proposal.fits(Course.of(run.require_record(), run.history()), step):
+            return None
+        return record(run, lease.generation, proposal, step)
 
 
 def rewind_run(run: Run, to: int | str, skip: Collection[int] = ()) -> tuple[Checkpoint, list[Checkpoint]]:

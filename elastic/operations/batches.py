@@ -42,7 +42,7 @@ def read_batch(run: Run, step: int) -> ShownBatch:
     last = history.total_steps(run.require_record().steps)
     if not 1 <= step <= last:
         raise InputError(f"{run.location} has steps 1 to {last}, so there is no step {step}")
-    job = Job.from_run(run)
+    job = Job.from_run(run).after(run, step - 1)
     task = job.task()
     feed = Feed(job.data, task)
     samples = [

@@ -87,7 +87,10 @@ def _token_keys(run: Run) -> set[str]:
             f"{run.location} has no sound {_DESCRIPTION}, so it is not known which tokens it needs; "
             "restore one of its checkpoints, or move the run out of this storage"
         )
-    return {one.key for data in found for one in (*data.train, *data.eval)}
+    # A rewind may need those of any stage.
+    changes = [one.data for event in run.history().revisions for one in event.course if one.data]
+    found += [PreparedData.model_validate(data) for one in changes for data in (one.before, one.after)]
+    return {one.key for data in found for one in (*data.train, *data.eval, *data.unscored)}
 
 
 def _set_aside(run: Run) -> Iterator[Holding]:

@@ -9,6 +9,7 @@ from elastic.errors import ElasticError
 from elastic.reports import units
 from elastic.reports.status import RunStatus
 from elastic.reports.terminal import Terminal
+from elastic.runs.course import described
 from elastic.runs.events import AttemptBegan, Event, Restored
 from elastic.runs.history import History
 from elastic.runs.progress import Progress, read_progress, read_waiting
@@ -38,6 +39,8 @@ class Follower:
     def start(self, run: Run) -> None:
         self._terminal.say(f"run {run.location}")
         self._seen = run.history()
+        for one in self._seen.course:
+            self._terminal.say(f"amended after step {one.at_step}: {described(one)}")
         self._thread = threading.Thread(target=self._follow, args=(run,), name="elastic-follow", daemon=True)
         self._thread.start()
 

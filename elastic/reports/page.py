@@ -11,6 +11,7 @@ from elastic.reports.charts import Mark, Point, Series, chart, drawable
 from elastic.reports.curves import Curves
 from elastic.reports.status import RunStatus, StatusReader
 from elastic.reports.templates import render
+from elastic.runs.course import described
 from elastic.runs.metrics import iter_metrics
 from elastic.runs.progress import read_initial_score
 from elastic.runs.run import Run
@@ -24,32 +25,45 @@ def render_report(run: Run) -> str:
     reader = StatusReader(run)
     status, kept = reader.read(), Catalog(run).kept()
     curves = Curves(iter_metrics(run), status.step, (one.step for one in kept), read_initial_score(run))
-    best = [one.eval_loss for one in kept if "best" in one.kept_for and one.eval_loss is not None]
+    amended = [
+        Mark("amendment", "amended", one.at_step, None, f"after step {one.at_step}: {described(one)}")
+        for one in status.amendments
+        if one.at_step <= status.step
+    ]
     restarts = [
         Mark("restart", "restart", one.start_step, None, f"attempt {one.attempt}: {one.reason} {one.detail}")
         for one in status.attempts[1:]
+        if one.reason != "amend"
     ]
     charts = [
-        chart("Loss", "step", _losses(curves), restarts + _kept(kept, curves), y_scale="fit", wide=True),
+        chart(
+            "Loss",
+            "step",
+            _losses(curves),
+            restarts + amended + _kept(kept, curves),
+            y_scale="fit",
+            wide=True,
+        ),
         *_metrics(curves),
-        chart("Learning rate", "step", [Series("rate", "train", curves.rate.points)]),
+        chart("Learning rate", "step", [Series("rate", "train", curves.rate.points)], amended),
         _workers(status, reader.ledger.restore_times()),
         chart(
             "Tokens a second",
             "step",
             [Series("tokens a second", "train", curves.throughput.points)],
-            restarts,
+            restarts + amended,
         ),
     ]
     page = render(
         "page.html",
         status=status,
         now=time.time(),
-        best_eval_loss=min(best, default=None),
+        best_eval_loss=status.best_eval_loss,
         curves=curves,
         charts=charts,
         kept=kept,
         generations=_generations(curves),
+        described=described,
         amendments=run.history().amendments,
         config=json.dumps(run.require_record().config, indent=2, ensure_ascii=False),
     )

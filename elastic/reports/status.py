@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from elastic.checkpoint.catalog import Catalog
 from elastic.reports.attempts import AttemptStatus, Ledger, TimeSpent
-from elastic.runs.events import AttemptBegan, Extended, Restored, Rewound, Worker
+from elastic.runs.events import Amended, Amendment, AttemptBegan, Change, Extended, Restored, Rewound, Worker
 from elastic.runs.history import History
 from elastic.runs.holders import Holder
 from elastic.runs.lease import lease_holder, lease_trouble
@@ -16,6 +16,10 @@ from elastic.runs.run import Run
 __all__ = ["AttemptStatus", "RunStatus", "StatusReader", "TimeSpent", "read_status"]
 
 State = Literal["running", "stopped", "finished", "failed"]
+
+
+class AmendmentStatus(Amendment):
+    data: Change | None = Field(None, exclude=True)
 
 
 class RunStatus(BaseModel):
@@ -51,6 +55,8 @@ class RunStatus(BaseModel):
     workers: list[Worker]
     """Those at work now."""
     attempts: list[AttemptStatus]
+    amendments: list[AmendmentStatus] = []
+    """By step. Those past `step` act when the run comes to them again."""
     goodput: float
     """The share of `time` that went into training."""
     time: TimeSpent
@@ -149,6 +155,7 @@ class StatusReader:
             if restored and restored.attempt == history.last_attempt and training
             else [],
             attempts=attempts,
+            amendments=[AmendmentStatus(**one.model_dump(exclude={"data"})) for one in history.course],
             goodput=spent.training / spent.total if spent.total else 0.0,
             time=spent,
         )
@@ -161,7 +168,9 @@ def _state(history: History, holder: Holder | None) -> tuple[State, str]:
         return ended.state, ended.detail
     if holder:
         return "running", ""
-    match history.last(AttemptBegan, Extended, Rewound):
+    match history.last(AttemptBegan, Amended, Extended, Rewound):
+        case Amended(step=step):
+            return "stopped", f"amended after step {step}; train again to go on"
         case Extended(steps=steps):
             return "stopped", f"extended to {steps} steps; train again to go on"
         case Rewound(step=step, automatic=False):

@@ -1,7 +1,7 @@
 """The entries of a run's journal: every decision that must outlive a process."""
 
 import time
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -19,6 +19,7 @@ Reason = Literal[
     "hang",
     "error",
     "rollback",
+    "amend",
 ]
 """Why an attempt began."""
 Origin = Literal["fork", "import"]
@@ -90,13 +91,66 @@ class SetAside(_Event):
     cause: str
 
 
+class Change(BaseModel):
+    before: Any = None
+    after: Any = None
+
+
+class Amendment(BaseModel):
+    """What is different from the step after `at_step` on."""
+
+    at_step: Count
+    changes: dict[str, Change]
+    """By dotted key."""
+    steps: Count
+    """The run's length from then on."""
+    rewarm: Count = 1
+    """The steps over which the rate moves to a new schedule."""
+    data: Change | None = None
+    """The tokens and the position in them, as `PreparedData`, if they or their order change."""
+    new_samples: bool = False
+    """Training losses from before and after cannot be compared."""
+    new_period: bool = False
+    """Eval scores from before and after cannot be compared."""
+    renews: bool = False
+    """The run goes on with fresh patience, even if it had finished early."""
+    cause: str = ""
+    """Set when the run made it itself."""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: change.after for key, change in self.changes.items()}
+
+
+class Amended(_Event):
+    """From `step` on, the run's amendments are `course`. What attempts did past that step is undone."""
+
+    kind: Literal["amended"] = "amended"
+    attempt: Count
+    step: Count
+    course: list[Amendment]
+    skip: list[int] = []
+    """Steps that make no update. A fork has its parent's."""
+    undoes_steps: bool = False
+    """Steps had been made past `step`, and will now be made otherwise."""
+    proposal: str = ""
+    """Lets whoever asked a driver for it see that it is recorded."""
+
+
 class Extended(_Event):
-    """After `at_step` the run is `steps` long, and its rate re-warms over `rewarm` steps."""
+    """An amendment of the length, as the first release recorded it."""
 
     kind: Literal["extended"] = "extended"
     at_step: Count
     steps: Count
     rewarm: Count
+
+    @property
+    def amendment(self) -> Amendment:
+        changes = {"train.steps": Change(after=self.steps)}
+        return Amendment(
+            at_step=self.at_step, changes=changes, steps=self.steps, rewarm=self.rewarm, renews=True
+        )
 
 
 class Rewound(_Event):
@@ -146,6 +200,7 @@ Event = Annotated[
     | Restored
     | AttemptEnded
     | SetAside
+    | Amended
     | Extended
     | Rewound
     | Held

@@ -12,6 +12,8 @@ from pydantic import BaseModel
 
 from elastic.runs.events import (
     Adopted,
+    Amended,
+    Amendment,
     AttemptBegan,
     AttemptEnded,
     Discarded,
@@ -90,7 +92,7 @@ class Summary(BaseModel):
                 began = next((one for one in self.standing if isinstance(one, AttemptBegan)), None)
                 if began and event.restored_from == "memory":
                     self.spared[began.reason] = self.spared.get(began.reason, 0) + 1
-            case Rewound():
+            case Rewound() | Amended():
                 self.undoings.append(Undoing(event.attempt, event.step, self.event_count))
             case RunEnded():
                 self.ended_generation = self.generation
@@ -140,8 +142,8 @@ class History:
 
     @property
     def ended(self) -> RunEnded | None:
-        """How the run ended, unless an attempt, an extension or a rewind has followed."""
-        last = self.last(RunEnded, AttemptBegan, Extended, Rewound)
+        """How the run ended, unless an attempt, an amendment or a rewind has followed."""
+        last = self.last(RunEnded, AttemptBegan, Amended, Extended, Rewound)
         return last if isinstance(last, RunEnded) else None
 
     @property
@@ -180,20 +182,41 @@ class History:
         """Every event but the beginnings, restores and ends."""
         return [event for event in self.summary.standing if not isinstance(event, _ROUTINE)]
 
-    @property
-    def extensions(self) -> list[Extended]:
-        return [event for event in self.amendments if isinstance(event, Extended)]
+    @cached_property
+    def revisions(self) -> list[Amended]:
+        """Every event that has changed the course."""
+        return [
+            Amended(time=one.time, attempt=0, step=one.at_step, course=[one.amendment])
+            if isinstance(one, Extended)
+            else one
+            for one in self.amendments
+            if isinstance(one, Amended | Extended)
+        ]
+
+    @cached_property
+    def course(self) -> list[Amendment]:
+        """The amendments that stand, by step. One that the run has gone back past acts again at its step."""
+        course: list[Amendment] = []
+        for event in self.revisions:
+            course = [*(one for one in course if one.at_step < event.step), *event.course]
+        return course
+
+    def period_of(self, step: int) -> int:
+        """The step after which evaluations have measured what this step's does."""
+        return max((one.at_step for one in self.course if one.new_period and one.at_step < step), default=0)
 
     @property
     def rewinds(self) -> list[Rewound]:
         return [event for event in self.amendments if isinstance(event, Rewound)]
 
     def total_steps(self, original: int) -> int:
-        return self.extensions[-1].steps if self.extensions else original
+        return self.course[-1].steps if self.course else original
 
     @cached_property
     def skipped_steps(self) -> frozenset[int]:
-        return frozenset(step for rewind in self.rewinds for step in rewind.skip)
+        return frozenset(
+            step for one in self.amendments if isinstance(one, Rewound | Amended) for step in one.skip
+        )
 
     @property
     def rollbacks(self) -> int:

@@ -33,11 +33,13 @@ class Holder(Stored):
     """Tells the holder from a later process with its pid."""
     job: str | None = None
     """The Ray job's submission id, where there is one."""
+    takes_amendments: bool = False
+    """It records those that are asked of it while it trains."""
     acquired: UnixTime = Field(default_factory=time.time)
     token: str = Field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
-    def this_process(cls, generation: int) -> "Holder":
+    def this_process(cls, generation: int, takes_amendments: bool = False) -> "Holder":
         job = re.search(r'"job_submission_id": *"([^"]+)"', os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", ""))
         return cls(
             generation=generation,
@@ -47,6 +49,7 @@ class Holder(Stored):
             process_table=_process_table(),
             process_start=_process_start(os.getpid()),
             job=job[1] if job else None,
+            takes_amendments=takes_amendments,
         )
 
     def __str__(self) -> str:

@@ -45,7 +45,7 @@ class Lease:
         self._thread.start()
 
     @classmethod
-    def acquire(cls, run: Run, *, expiry: float = EXPIRY) -> "Lease":
+    def acquire(cls, run: Run, *, expiry: float = EXPIRY, takes_amendments: bool = False) -> "Lease":
         """Take the run, waiting up to `expiry` for a silent holder. Raises RunHeldError for a live one."""
         run.check_journal()
         generation = run.newest_generation()
@@ -53,7 +53,7 @@ class Lease:
             if generation and not _left_with_no_claim(run, generation):
                 _wait_until_vacant(run, generation, expiry)
             generation += 1
-            if holders.claim(run.folder, holder := Holder.this_process(generation)):
+            if holders.claim(run.folder, holder := Holder.this_process(generation, takes_amendments)):
                 break
         lease = cls(run, holder, expiry)
         if path := run.folder.local_path:

@@ -99,6 +99,12 @@ class Task(ABC):
         settings = vars(self.model_config) if self.model_config is not None else {}
         return any(value for key, value in settings.items() if key.endswith("layerdrop"))
 
+    @property
+    def depends_on_micro_batch(self) -> bool:
+        """Whether a sample's loss depends on the others in its micro-batch. If so, the size is never lowered
+        unasked."""
+        return False
+
     def encoder(self) -> Encoder:
         """How rows become documents. By default: their text, then end-of-text."""
         data = self.config.data

@@ -112,6 +112,10 @@ class CausalLM(Adapted):
             )
         return [_UNTESTED] if sees is None else []
 
+    @property
+    def depends_on_micro_batch(self) -> bool:
+        return bool(self._router_weight)
+
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"tokens": int((batch["labels"][:, 1:] != IGNORED).sum()), **self.router_counts()}
 

@@ -6,10 +6,10 @@ How an attempt's workers start is the host's business: `local/` starts processes
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from elastic.checkpoint.catalog import Catalog
+from elastic.checkpoint.catalog import Catalog, Survey
 from elastic.checkpoint.manifest import Retention
 from elastic.checkpoint.retention import Keeper
 from elastic.checkpoint.takeover import take_over
@@ -50,6 +50,13 @@ class Driver:
             return "start"
         return "resume" if isinstance(history.last(AttemptBegan, RunEnded), RunEnded) else "driver_lost"
 
+    def after(self, step: int) -> "Driver":
+        """With the job of the step after this one, which amendments may have made another."""
+        job = self.job.after(self.run, step)
+        if job.config.checkpoint != self.job.config.checkpoint:
+            _take_over(self.run, self.lease, job)
+        return replace(self, job=job)
+
     def begin_attempt(self, workers: int, reason: Reason, detail: str = "") -> Writer:
         generation = self.lease.generation
         self.run.mend()
@@ -67,19 +74,20 @@ class Driver:
 
 
 @contextlib.contextmanager
-def driving(job: Job, warn: Callable[[str], None] = _log.warning) -> Iterator[Driver]:
+def driving(
+    job: Job, warn: Callable[[str], None] = _log.warning, *, takes_amendments: bool = False
+) -> Iterator[Driver]:
     """Take the lease, and create the run or check that the job continues it. An error is recorded.
 
     Damaged records are mended from their spare copies. With no copy, nothing is written.
     """
     run = Run(job.config.run_location, warn)
-    with Lease.acquire(run) as lease:
+    with Lease.acquire(run, takes_amendments=takes_amendments) as lease:
         run.check_made()
         _check_length(run)
         job.register(run)
         run.mend()
-        policy = Retention.model_validate(job.config.checkpoint, from_attributes=True)
-        survey = take_over(Catalog(run), lease.generation, policy, warn)
+        survey = _take_over(run, lease, job)
         driver = Driver(job, run, lease, Keeper(run, known=survey.manifests), run.require_record().created)
         try:
             yield driver
@@ -92,6 +100,11 @@ def driving(job: Job, warn: Callable[[str], None] = _log.warning) -> Iterator[Dr
                     detail = str(error) if isinstance(error, ElasticError) else repr(error)
                     driver.end_run("failed", Keeper(run).durable_step(), detail.split("\n\n")[0])
             raise
+
+
+def _take_over(run: Run, lease: Lease, job: Job) -> Survey:
+    policy = Retention.model_validate(job.config.checkpoint, from_attributes=True)
+    return take_over(Catalog(run), lease.generation, policy, run.warn or _log.warning)
 
 
 def _check_length(run: Run) -> None:

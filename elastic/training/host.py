@@ -34,7 +34,7 @@ Phase = Literal[
 class Outcome:
     """How an attempt ended when nothing failed. All up to `step` is durable, unless it was handed over."""
 
-    kind: Literal["finished", "paused", "rolled_back", "handed_over"]
+    kind: Literal["finished", "paused", "rolled_back", "handed_over", "amended"]
     step: int
     detail: str = ""
 

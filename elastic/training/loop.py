@@ -48,6 +48,9 @@ class Loop:
     def run(self, step: int) -> Outcome:
         """Go on from the end of `step`."""
         while not self._is_last(step):
+            if step == self.timeline.stage_ends:
+                self.checkpointer.finish(step)
+                return Outcome("amended", step)
             step += 1
             with self.around_step(step):
                 result = self._train(step)
@@ -58,7 +61,7 @@ class Loop:
             score, verdict = self._evaluate(step)
             pause = pause or (hand_over and not self.checkpointer.copies.are_made())
             due = self.cadence.saves(step) or self.callbacks.wants_save or (time_to_save and not writing)
-            if due or verdict.enters_best or pause or self._is_last(step):
+            if due or verdict.enters_best or pause or self._is_last(step) or step == self.timeline.stage_ends:
                 self._save(step, score, verdict)
             else:
                 self.checkpointer.pass_by(step, writing, must_copy=hand_over)
@@ -71,7 +74,7 @@ class Loop:
         return step >= self.timeline.total or bool(self._why_end_early(step))
 
     def _why_end_early(self, step: int) -> str:
-        if self.timeline.is_extended_at(step):
+        if self.timeline.is_renewed_at(step):
             return ""
         if self.patience is not None and self.scoreboard.standing.evals_since_best >= self.patience:
             return f"no better {self.scoreboard.metric} in {self.patience} evaluations"
@@ -85,8 +88,6 @@ class Loop:
     def _train(self, step: int) -> StepResult:
         self.host.reached("step", step)
         self.callbacks.begin_step(step)
-        if self.timeline.is_extended_at(step - 1):
-            self.scoreboard.standing.evals_since_best = 0
         began, lr, scale = time.perf_counter(), self.timeline.rate(step), self.stepper.loss_scale
         if self.timeline.skips(step):
             result = self.stepper.skip(self._flags)
@@ -94,6 +95,7 @@ class Loop:
             result = self.stepper.run(step, lr, self._flags)
         seconds = time.perf_counter() - began
         optional = {
+            "amended": self.timeline.new_values(step),
             "loss_scale": scale,
             "skipped": None if result.updated else True,
             "losses": result.losses if len(result.losses or ()) > 1 else None,

@@ -13,6 +13,7 @@ from elastic.tasks.base import Task
 from elastic.training.engine.engine import Engine
 from elastic.training.optim.loss_scaler import LossScaler
 from elastic.training.optim.plan import OptimizerPlan
+from elastic.training.resume.crossing import load_converting
 from elastic.training.setup.fill import fill_initial_weights
 from elastic.training.setup.model import (
     apply_training_options,
@@ -56,13 +57,16 @@ class TrainingState:
         self.engine.publish()
         return [*model_warnings(self._task), *base_warnings(self._task)] if self._ranks.leads else []
 
-    def read(self, checkpoint: Checkpoint, copy: Folder | None) -> None:
+    def read(self, checkpoint: Checkpoint, copy: Folder | None, *, converts: bool = False) -> None:
         """Read this rank's ranges. It takes no collective, so ranks can fail apart and agree afterwards."""
-        self.read_from(CheckpointReader(checkpoint, copy), checkpoint.manifest)
+        self.read_from(CheckpointReader(checkpoint, copy), checkpoint.manifest, converts=converts)
 
-    def read_from(self, reader: RangeReader, contents: Contents) -> None:
+    def read_from(self, reader: RangeReader, contents: Contents, *, converts: bool = False) -> None:
         self.base = contents.base
-        reader.load(self.pieces())
+        if converts:
+            load_converting(reader, self.pieces())
+        else:
+            reader.load(self.pieces())
         self.optimizer.updates = int(contents.optimizer["updates"])
         self.scaler.restore(contents.optimizer)
 

@@ -25,6 +25,7 @@ from elastic.training.policy.rollback import record_rollback
 from elastic.training.policy.scores import Scoreboard, Standing
 from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.resume.copies import Copies
+from elastic.training.resume.crossing import Crossing
 from elastic.training.resume.from_memory import MemoryRestorer
 from elastic.training.resume.probe import Prober
 from elastic.training.resume.restore import Restorer
@@ -54,13 +55,18 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     prober = Prober(Evaluator(task, runner, ranks), task.shorten(feed.sample(SampleRef(0, 0, 0))), device)
 
     host.reached("restore", 0)
-    restorer = Restorer(config, state, prober, catalog, ranks, MemoryRestorer(state, run, host, ranks))
+    crossing = Crossing(job.course, job.stage)
+    restorer = Restorer(
+        config, state, prober, catalog, ranks, MemoryRestorer(state, run, host, ranks), crossing
+    )
     start = restorer.restore(ranks.by_leader(host.offer))
     restorer.record(start, writer, host.node_id)
+    if not crossing.reaches(start.step):
+        return Outcome("amended", start.step)
     history = ranks.by_leader(run.history)
     timeline = job.timeline(history)
     cadence = Cadence(config, feed.plan.ends_epoch, history, time.time())
-    run_state = RunState(start.run_state)
+    run_state = RunState(crossing.run_state(start.step, start.run_state))
     scoreboard = Scoreboard(
         config.checkpoint, run_state.part("standing", Standing), start.scores, config.eval.metric
     )
@@ -94,6 +100,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
             writer,
             start.name,
             callbacks.after_save,
+            crossing.period,
         )
         with closing(copies), closing(Prefetcher(task, feed, ranks, device)) as inputs:
             restorer.catch_up(start, checkpointer, recorder)

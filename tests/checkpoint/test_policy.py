@@ -27,7 +27,7 @@ def play(losses, config, restart_each_step=False):
             )
         ranked, enters = (False, False) if loss is None else board.judge(loss)
         if enters or step % config.every == 0 or step == len(losses):
-            disk.append(SimpleNamespace(step=step, eval_loss=loss, rank_key=None, ranked=ranked))
+            disk.append(SimpleNamespace(step=step, eval_loss=loss, rank_key=None, ranked=ranked, period=0))
             disk = [one for one in disk if one.step in reasons_to_keep(disk, policy)]
     return disk, reasons_to_keep(disk, policy)
 

@@ -14,10 +14,11 @@ from elastic.cluster.drill.stage import DriverProcess, Stage
 from elastic.cluster.embedded.cluster import LOCAL_VARIABLE
 from elastic.cluster.warm.pool import POOL_VARIABLE
 from elastic.config.load import load_config
+from elastic.operations.amend import amend_run
 from elastic.reports.status import read_status
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
-from tests.support.runs import merged, tiny_config, trajectory
+from tests.support.runs import merged, run_of, tiny_config, trajectory
 from tests.support.spot import MockMetadataService
 from tests.support.staging import (
     ROOT,
@@ -74,7 +75,7 @@ def cast(stage, tmp_path, trouble):
 
     def cast(**changes):
         task = {"type": "tests.support.troubled_tasks:Troubled", "trouble": str(trouble)}
-        config = tiny_config(tmp_path, tmp_path.name, task=task, **merged(SETTINGS, changes))
+        config = tiny_config(tmp_path, tmp_path.name, **merged(SETTINGS | {"task": task}, changes))
         driver = stage.driver(load_config(config))
         driver.gate().close(5)
         return driver
@@ -238,6 +239,33 @@ def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, c
 
     trouble.unlink()
     assert finish(driver.start(warm=True)) == undisturbed
+
+
+def test_a_running_run_is_amended_with_no_step_lost_and_then_outlasts_a_kill(stage, cast, tmp_path):
+    changes = ["optimizer.lr=1e-3", "train.global_batch=2", "train.steps=12"]
+    driver = cast().start(warm=True)
+    stage.hold(driver, 7)
+    assert amend_run(driver.run, changes).event.at_step == 7
+    stage.strike(driver, Fault("kill_worker", 10))
+    result = finish(driver)
+    assert attempts(driver) == [("start", 2, 0), ("amend", 1, 7), ("worker_lost", 1, 9)]
+
+    calm = tiny_config(tmp_path, "calm", **SETTINGS)
+    train_locally(calm, faults=[Fault("pause", 7)])
+    amend_run(run_of(calm), changes)
+    train_locally(calm)
+    assert result == trajectory(calm)
+
+
+def test_a_run_that_is_out_of_memory_twice_lowers_its_micro_batch_and_goes_on(stage, cast, trouble):
+    task = {"type": "tests.support.troubled_tasks:Cramped"}
+    driver = cast(task=task, train={"exact": False, "steps": 8}).start(warm=True)
+    stage.hold(driver, 5)
+    driver.until(Catalog(driver.run).latest)
+    trouble.touch()
+    assert finish(driver)["step"] == [*range(1, 9)]
+    assert attempts(driver) == [("start", 2, 0), ("error", 2, 4), ("amend", 2, 4)]
+    assert "train.micro_batch=1, because the workers ran out of memory" in driver.output()
 
 
 def test_a_run_goes_on_without_a_node_that_keeps_raising(stage, cast, trouble, undisturbed):

@@ -1,13 +1,16 @@
+import shlex
+
 import pytest
 
 from elastic.config.changes import check_same_run
 from elastic.errors import ConfigError
+from elastic.runs.course import Course
+from elastic.runs.run import RunRecord
 from tests.support.configs import minimal_config
 
 
-def check(*overrides, base=(), also_steps=None):
-    stored = minimal_config(*base).model_dump(mode="json")
-    check_same_run(stored, minimal_config(*base, *overrides), also_steps=also_steps)
+def check(*overrides, base=()):
+    check_same_run(minimal_config(*base), minimal_config(*base, *overrides))
 
 
 def test_workers_stage_cadences_retention_and_paths_may_change():
@@ -66,22 +69,34 @@ def test_a_setting_is_fixed_where_it_matters(base, override):
         check(override, base=[base])
 
 
-def test_raising_the_length_by_hand_points_to_extend():
-    with pytest.raises(ConfigError, match="elastic extend runs/demo --steps 200"):
-        check("train.steps=200")
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["train.steps=200"],
+        ["train.epochs=2"],
+        ["optimizer.lr=1e-5", "optimizer.betas=[0.8, 0.9]", "schedule.type=wsd"],
+        ["data.train=[{name: a, files: 'my $files/*.txt', weight: 1}, {name: b, files: b, weight: 2}]"],
+        ["data.eval=held-out.txt", "eval.max_samples=9"],
+        ["model.config.attn_implementation=eager", "train.precision=bf16"],
+    ],
+)
+def test_a_refusal_gives_the_amend_command_that_makes_the_change(overrides):
+    with pytest.raises(ConfigError) as refusal:
+        check(*overrides)
+    command = shlex.split(str(refusal.value).splitlines()[-1])
+    assert command[:3] == ["elastic", "amend", "runs/demo"]
+    assert minimal_config(*command[3:]) == minimal_config(*overrides)
 
 
-@pytest.mark.parametrize("base", ["train.steps=100", "train.epochs=2"])
-def test_after_an_extension_the_original_length_and_the_new_one_are_accepted(base):
-    check(base=[base], also_steps=200)
-    check("train.steps=200", base=[base], also_steps=200)
-    with pytest.raises(ConfigError, match="elastic extend"):
-        check("train.steps=150", base=[base], also_steps=200)
+def test_a_refusal_offers_no_command_for_what_cannot_be_amended():
+    with pytest.raises(ConfigError, match="No amendment can change seed") as refusal:
+        check("seed=1", "optimizer.lr=1e-5")
+    assert "elastic amend" not in str(refusal.value)
 
 
 def test_a_key_added_after_the_run_began_counts_as_its_default():
-    stored = minimal_config().model_dump(mode="json")
-    del stored["optimizer"]["bias_correction"]
-    check_same_run(stored, minimal_config())
+    record = RunRecord(config=minimal_config().model_dump(mode="json"), steps=100, steps_per_epoch=1, data={})
+    del record.config["optimizer"]["bias_correction"]
+    Course().accept(record, minimal_config(), 0)
     with pytest.raises(ConfigError, match="bias_correction was true"):
-        check_same_run(stored, minimal_config("optimizer.bias_correction=false"))
+        Course().accept(record, minimal_config("optimizer.bias_correction=false"), 0)

@@ -8,7 +8,7 @@ import pytest
 from elastic.errors import ConfigError
 from elastic.reports.tracking import Trackers
 from elastic.reports.tracking.mlflow import MlflowMirror
-from elastic.runs.events import Rewound, RunEnded
+from elastic.runs.events import Amended, Rewound, RunEnded
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
 
@@ -94,3 +94,20 @@ def test_a_password_in_the_config_is_refused_and_not_repeated():
     with pytest.raises(ConfigError, match="MLFLOW_TRACKING_URI") as refusal:
         minimal_config("tracking.mlflow.tracking_uri=postgresql+psycopg://me:secret@db/mlflow")
     assert "secret" not in str(refusal.value)
+
+
+def test_an_amendment_is_a_tag_and_one_that_undoes_steps_goes_on_as_a_new_run(client, config):
+    with held_run(config) as (run, generation):
+        mirror = MlflowMirror(run, config)
+        with attempt(run, generation, 0) as recorder:
+            record_steps(recorder, range(1, 6))
+        mirror.sync(last=False)
+        run.append(Amended(attempt=1, step=2, course=[], undoes_steps=True), generation)
+        with attempt(run, generation, 2, "amend") as recorder:
+            recorder.step(
+                {"step": 3, "loss": 1.0, "amended": {"optimizer.lr": 0.5, "data.train": ["secret"]}}
+            )
+        mirror.sync(last=True)
+    remote = runs_of(client, config)["demo-rewind-1"]
+    assert remote.data.tags["amended_after_step_2"] == "optimizer.lr=0.5, data.train=changed"
+    assert history(client, remote, "run/amended") == [(3, 1)]

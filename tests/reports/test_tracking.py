@@ -69,6 +69,20 @@ def test_a_running_tensorboard_sees_new_steps_a_late_eval_loss_and_divergence(co
     assert [math.isnan(one.value) for one in running.Scalars("train/loss")] == [False, False, False, True]
 
 
+def test_tensorboard_marks_an_amendment_and_has_its_values_as_text(config):
+    with held_run(config) as (run, generation), attempt(run, generation, 0) as recorder:
+        record_steps(recorder, range(1, 4))
+        recorder.step({"step": 3, "amended": {"optimizer.lr": 0.5}})
+    TensorBoardMirror(run).sync(last=True)
+    (text,) = (
+        EventAccumulator(str(run.folder.local_path / "tensorboard"))
+        .Reload()
+        .Tensors("run/amendment/text_summary")
+    )
+    assert (text.step, text.tensor_proto.string_val) == (3, [b"    optimizer.lr=0.5"])
+    assert in_tensorboard(run, "run/amended") == [(3, 1)]
+
+
 def test_a_file_torn_by_a_kill_is_completed(config):
     with held_run(config) as (run, generation), attempt(run, generation, 0) as recorder:
         record_steps(recorder, range(1, 9))
@@ -163,7 +177,12 @@ def test_offline_wandb_is_one_run_across_restarts_and_a_new_one_after_a_rewind(t
         run.append(Rewound(attempt=3, step=8), generation)
         with attempt(run, generation, 8, "rollback") as recorder:
             record_steps(recorder, range(9, 11), loss=1.0)
+            recorder.step({"step": 10, "amended": {"optimizer.lr": 0.5}})
         mirror.sync(last=True)
+    written = b"".join(
+        file.read_bytes() for file in (run.folder.local_path / "wandb").glob("offline-*/*.wandb")
+    )
+    assert b"amended_after_step_9" in written
     assert in_wandb(run) == {"demo": losses((1, 12, 2.0)), "demo-rewind-1": losses((1, 8, 2.0), (9, 10, 1.0))}
 
 

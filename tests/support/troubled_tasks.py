@@ -46,6 +46,15 @@ class OnBrokenNode(Troubled):
         return CausalLM.losses(self, model, batch)
 
 
+class Cramped(Troubled):
+    """While there is a file `trouble`, it has memory for a micro-batch of one sample."""
+
+    def losses(self, model, batch):
+        if model.training and len(batch["input_ids"]) > 1 and Path(self.options.trouble).exists():
+            self.ask_too_much(None)
+        return CausalLM.losses(self, model, batch)
+
+
 class Forgetful(CausalLM):
     """Not resumable: its loss depends on a counter that no checkpoint holds."""
 

@@ -13,6 +13,7 @@ from elastic.cluster.adapter.dashboard import Dashboard
 from elastic.cluster.adapter.train import TrainRun, run_config, scaling_config
 from elastic.cluster.driver.connection import RAY_THREAD, Connection
 from elastic.cluster.driver.logs import RunLog
+from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.driver.supervisor import Supervisor
 from elastic.cluster.nodes.agents import Agents
@@ -34,7 +35,7 @@ def supervise(
     log: RunLog,
     ray: Connection,
     callbacks: Sequence[object],
-    mend_data: Callable[[], Job],
+    mend_data: Callable[[Job], Job],
 ) -> None:
     config, run = driver.job.config, driver.run
     cluster, micro_batches = config.cluster, config.train.micro_batches
@@ -54,6 +55,7 @@ def supervise(
             dashboard.open(ray_config, scaling_config(sizes, fleet.worker), driver.created)
         if not ray.local:
             stack.enter_context(_asking_autoscaler(run.location, fleet))
+        steering = stack.enter_context(contextlib.closing(Steering(run)))
         Supervisor(
             driver=driver,
             shipment=shipment,
@@ -66,9 +68,9 @@ def supervise(
             growth=Growth(cluster.grow_after, micro_batches),
             retries=Retries(config, durable_step=0),
             stop=stop,
+            steering=steering,
             log=log,
             mend_data=mend_data,
-            largest=largest,
         ).run()
 
 

@@ -11,6 +11,7 @@ import ray.exceptions
 from elastic.cluster.adapter.dashboard import Dashboard
 from elastic.cluster.driver.group import Group
 from elastic.cluster.driver.logs import RunLog
+from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.fleet import Fleet
@@ -52,6 +53,7 @@ class Attempt:
     cluster: ClusterConfig
     growth: Growth
     stop: StopRequests
+    steering: Steering
     lease: Lease
     log: RunLog
     must_save: bool = False
@@ -114,12 +116,12 @@ class Attempt:
                     return Ending()
                 if failure := self._failure_to_start(now - began):
                     return Ending(failure=failure)
-            elif self.stop.cause or self._planned:
+            elif self.stop.cause or self.steering.is_asked or self._planned:
                 self._ask_to_leave()
 
     def _ask_to_leave(self) -> None:
         """A handover becomes a save if the next attempt ceases to be sure."""
-        handover = not self.stop.cause and self.fleet.can_hand_over(self.nodes)
+        handover = not (self.stop.cause or self.steering.is_asked) and self.fleet.can_hand_over(self.nodes)
         if self._asked is None or (self._asked == "handover" and not handover):
             self._asked = "handover" if handover else "save"
             self.group.pause(handover=handover)

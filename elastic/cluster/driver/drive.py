@@ -60,7 +60,7 @@ def drive(
             run = Run(config.run_location)
             if needs_no_driver(run):
                 return read_status(run)
-            driver = held.enter_context(driving(job, on_warning))
+            driver = held.enter_context(driving(job, on_warning, takes_amendments=True))
             run, stop = driver.run, held.enter_context(StopRequests(driver.run, stop_cause))
             preparation.close()  # Only now, so that `elastic stop` always finds one or the other.
             if is_finished(run):  # The driver that we waited for may have finished it.
@@ -72,7 +72,7 @@ def drive(
             # Only now: Ray Train takes seconds to import, and the fork server is importing meanwhile.
             from elastic.cluster.driver.assembly import supervise
 
-            def mend_data() -> Job:
+            def mend_data(job: Job) -> Job:
                 mended = prepare_job(job.config, partial(_heed, stop), on_prepare, on_warning)
                 return replace(mended, callbacks=job.callbacks)
 

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from ray import cloudpickle
@@ -15,12 +16,13 @@ from elastic.cluster.adapter.train import Placement, TrainRun
 from elastic.cluster.driver.attempt import Attempt, Ending
 from elastic.cluster.driver.group import Group
 from elastic.cluster.driver.logs import RunLog
+from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
 from elastic.cluster.policy.retries import OF_MACHINES, Failure, Retries
-from elastic.cluster.policy.sizes import Growth
+from elastic.cluster.policy.sizes import Growth, largest_size
 from elastic.cluster.policy.strikes import Strikes
 from elastic.cluster.worker.gates import GATES_VARIABLE
 from elastic.cluster.worker.host import Assignment
@@ -33,6 +35,8 @@ from elastic.errors import (
     LeaseLostError,
     StorageError,
 )
+from elastic.operations.steering.memory import lower_micro_batch
+from elastic.runs.course import described
 from elastic.runs.events import Reason, Restored, RunEnded
 from elastic.runs.preparation import PreparationStoppedError
 from elastic.runs.progress import set_waiting
@@ -59,11 +63,10 @@ class Supervisor:
     growth: Growth
     retries: Retries
     stop: StopRequests
+    steering: Steering
     log: RunLog
-    mend_data: Callable[[], Job]
+    mend_data: Callable[[Job], Job]
     """Prepares the job again, which makes what the token store has lost."""
-    largest: int
-    """The most workers that the run could use."""
     _size: int = 0
     _waiting: str | None = None
     _unsaved: bool = False
@@ -85,6 +88,7 @@ class Supervisor:
 
     def _attempts(self) -> RunEnded:
         reason, detail = self._persist(self.driver.first_reason), ""
+        self._persist(self._follow_course)
         while nodes := self._await_room():
             last_chance = bool(self.stop.cause)
             ending = self._attempt(nodes, reason, detail)
@@ -96,14 +100,47 @@ class Supervisor:
                 self.retries.note_rollback(outcome.step)
                 self.strikes.note_progress()
                 reason, detail = "rollback", outcome.detail
+            elif failure and self._lowers_micro_batch(failure):
+                reason = "amend"
             elif failure and not _is_preemption(ending):
                 reason, detail = failure.reason, failure.detail
                 self._back_off(self._mended(failure))
             elif ending.planned:
                 reason, detail = ending.planned
+            elif outcome:
+                reason = "amend"
+            if outcome and not self._unsaved:
+                self._persist(partial(self._follow_course, outcome.step))
+            if reason == "amend":
+                job = self.driver.job
+                detail = described(job.course.amendments[job.stage - 1]) if job.stage else ""
             self.dashboard.show("RESIZING" if reason in ("grow", "preempted") else "RESTARTING", detail)
         step = self._persist(self.train_run.keeper.durable_step)
         return RunEnded(state="stopped", step=step, detail=f"stopped by {self.stop.cause}")
+
+    def _follow_course(self, step: int | None = None) -> None:
+        """Record the amendment that waits, if one does, and take up the config of the step after `step`."""
+        run, keeper = self.driver.run, self.train_run.keeper
+        if self.steering.is_asked:
+            self.steering.serve(self.driver.lease.generation, step := keeper.durable_step())
+        if run.history().revisions:
+            self.driver = self.driver.after(keeper.durable_step() if step is None else step)
+            config = self.driver.job.config
+            self.fleet.share_out(config.train.micro_batches)
+            self.growth.share_out(config.train.micro_batches)
+            self.retries.note_config(config)
+
+    def _lowers_micro_batch(self, failure: Failure) -> bool:
+        """Not when the memory ran out before the first step, which no batch has a part in."""
+        if failure.kind != "memory" or not failure.step:
+            return False
+        self._note_progress()
+        if not self.retries.is_short_of_memory(failure):
+            return False
+        step, cause = self._persist(self.train_run.keeper.durable_step), "the workers ran out of memory"
+        if lowered := self._persist(partial(lower_micro_batch, self.driver, step, cause)):
+            self._persist(partial(self._follow_course, step))
+        return lowered
 
     def _leaves_unsaved(self, ending: Ending) -> bool:
         if ending.outcome:
@@ -138,6 +175,7 @@ class Supervisor:
             job.config.cluster,
             self.growth,
             self.stop,
+            self.steering,
             self.driver.lease,
             self.log,
             must_save=self._unsaved,
@@ -159,13 +197,18 @@ class Supervisor:
         while not self.stop.cause:
             if self.driver.lease.lost:
                 raise LeaseLostError(f"another driver has taken over {self.driver.run.location}")
+            if self.steering.is_asked and not self._unsaved:
+                self._persist(self._follow_course)
+            config = self.driver.job.config
             self.fleet.survey()
             nodes, waited = self.fleet.placement(), time.monotonic() - began
             if first:
                 self.agents.refuse_unfit(has_room=bool(nodes))
             arriving = bool(self.agents.arriving()) and waited < _FIRST_ARRIVALS_SECONDS
             shunned = any(self.strikes.is_shunned(node, time.monotonic()) for node in nodes)
-            could_be_better = shunned or (first and len(nodes) < self.largest)
+            could_be_better = shunned or (
+                first and len(nodes) < largest_size(config.cluster, config.train.micro_batches)
+            )
             if nodes and not (arriving and could_be_better):
                 self._say(None)
                 return nodes
@@ -180,7 +223,7 @@ class Supervisor:
         if not isinstance(failure.error, DamagedTokensError):
             return failure
         try:
-            self.driver = replace(self.driver, job=self._persist(self.mend_data))
+            self.driver = replace(self.driver, job=self._persist(partial(self.mend_data, self.driver.job)))
         except PreparationStoppedError:
             pass
         except (ConfigError, DataError) as error:
@@ -190,12 +233,15 @@ class Supervisor:
             raise DamagedTokensError(f"{found}, and it cannot be made again: {error}") from None
         return replace(failure, kind="storage", error=None, node_id=None)
 
-    def _back_off(self, failure: Failure) -> None:
+    def _note_progress(self) -> None:
         with contextlib.suppress(StorageError):
             saved = self.retries.note_progress(self.train_run.keeper.durable_step())
             restored = self.driver.run.history().last(Restored)
             if (restored and self.retries.note_recovery(restored.oldest_step)) or saved:
                 self.strikes.note_progress()
+
+    def _back_off(self, failure: Failure) -> None:
+        self._note_progress()
         verdict = self.retries.judge(failure, avoidable=self._blame(failure.node_id))
         if isinstance(verdict, ElasticError):
             raise verdict

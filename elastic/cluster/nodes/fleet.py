@@ -30,6 +30,9 @@ class Fleet:
         """The resources of one worker."""
         self._choose_device(census.nodes())
 
+    def share_out(self, micro_batches: int) -> None:
+        self._micro_batches = micro_batches
+
     def survey(self) -> None:
         """Bring the picture up to date. It waits for no node."""
         nodes = self._census.nodes()

@@ -84,6 +84,18 @@ class Retries:
         self._durable_step = self._recovered_step = durable_step
         self._since_progress.clear()
 
+    def note_config(self, config: RunConfig) -> None:
+        """Failures under an earlier config say little of an amended one."""
+        if config != self._config:
+            self._config = config
+            self._since_progress.clear()
+
+    def is_short_of_memory(self, failure: Failure) -> bool:
+        """Whether the failure shows that another try with the same config would not fit either."""
+        earlier = self._since_progress
+        spent = len(earlier) >= self._config.cluster.max_failures
+        return failure.kind == "memory" and (spent or any(one.kind == "memory" for one in earlier))
+
     def judge(self, failure: Failure, *, avoidable: bool = False) -> float | ElasticError:
         """The seconds to wait before the next attempt, or the error that ends the run.
 
@@ -93,12 +105,12 @@ class Retries:
             self._hub_outages += 1
             return backoff(self._hub_outages)
         self._hub_outages = 0
-        earlier = list(self._since_progress)
+        earlier, is_short_of_memory = list(self._since_progress), self.is_short_of_memory(failure)
         self._since_progress.append(failure)
         if failure.error:
             return failure.error
         spent = len(earlier) >= self._config.cluster.max_failures
-        if failure.kind == "memory" and (spent or any(one.kind == "memory" for one in earlier)):
+        if is_short_of_memory:
             return TrainingFailedError(f"{failure.detail}\n{memory_advice(self._config)}")
         repeats = [one for one in earlier if failure.kind == "exception" and _is_repeat(failure, one)]
         # A broken GPU raises as faithfully as a bug does, but only a bug follows the run to another node.
@@ -146,4 +158,6 @@ def memory_advice(config: RunConfig) -> str:
     if config.train.precision == "fp32":
         anew.append("set train.precision=bf16")
     anew.append(f"lower data.seq_len (now {config.data.seq_len})")
-    return f"To need less memory: {', or '.join(free)}. In a new run you can also {', or '.join(anew)}."
+    return (
+        f"To need less memory: {', or '.join(free)}. With `elastic amend` you can also {', or '.join(anew)}."
+    )

@@ -64,6 +64,9 @@ class Growth:
         self._offer: tuple[int, float] | None = None
         self._grew_at: float | None = None
 
+    def share_out(self, micro_batches: int) -> None:
+        self._micro_batches = micro_batches
+
     def is_due(self, now: float, workers: int, possible: int) -> bool:
         offered = passes(max(possible, workers), self._micro_batches)
         if offered == passes(workers, self._micro_batches):

@@ -89,7 +89,7 @@ def preflight(config: RunConfig, progress: Progress | None = None) -> Preflight:
     exists = run.record() is not None
     steps = run.history().total_steps(job.steps) if exists else job.steps
     size = ModelSize.of(build_model(task), task)
-    first = feed.plan.step(1, [0])[0]
+    first = feed.plan.step(feed.plan.first_step, [0])[0]
     warnings = [
         *job.data.remarks(),
         *doubts(config, steps, feed.plan.steps_per_epoch),
@@ -173,7 +173,9 @@ def _longest_samples(task: Task, feed: Feed) -> list[Sample]:
     """A micro-batch of the longest, which decide the peak; or part of one, if it is very large."""
     config, batch = task.config, task.config.train.global_batch
     count = max(1, min(_SAMPLES_TO_SIZE, _TOKENS_TO_SIZE // config.data.seq_len))
-    refs = (feed.plan.step(place // batch + 1, [place % batch])[0] for place in range(count))
+    refs = (
+        feed.plan.step(place // batch + feed.plan.first_step, [place % batch])[0] for place in range(count)
+    )
     samples = sorted(map(feed.sample, refs), key=lambda sample: -sum(array.size for array in sample.values()))
     return samples[: config.train.micro_batch]
 

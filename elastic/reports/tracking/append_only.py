@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from elastic.config.changes import listed
 from elastic.config.schema import RunConfig
 from elastic.reports.tracking.rows import settled_rows
 from elastic.runs.metrics import Row
@@ -46,7 +47,15 @@ class AppendOnlyMirror(ABC):
             self._finish(superseded=False)
 
     def _count_rewinds(self) -> int:
-        return len(self._run.history().rewinds)
+        history = self._run.history()
+        return len(history.rewinds) + sum(one.undoes_steps for one in history.revisions)
+
+    @staticmethod
+    def _amendment(row: Row) -> dict[str, str]:
+        """The text to keep of the amendment that the row is the first under. Paths are left out."""
+        given = row.get("amended", {}).items()
+        values = {key: "changed" if key in ("data.train", "data.eval") else value for key, value in given}
+        return {f"amended_after_step_{row['step'] - 1}": listed(values)} if values else {}
 
     def _settings(self) -> dict[str, Any]:
         """Without the locations, which may hold secrets."""

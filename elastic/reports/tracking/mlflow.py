@@ -64,7 +64,7 @@ class MlflowMirror(AppendOnlyMirror):
             return str(self._client.get_experiment_by_name(name).experiment_id)
 
     def _log(self, rows: Sequence[Row]) -> None:
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric, RunTag
 
         # With the row's own time, a batch that is sent twice is stored once.
         metrics = [
@@ -72,7 +72,8 @@ class MlflowMirror(AppendOnlyMirror):
             for row in rows
             for name, value in scalars(row).items()
         ]
-        self._client.log_batch(self._id, metrics, synchronous=True)
+        tags = [RunTag(*tag) for row in rows for tag in self._amendment(row).items()]
+        self._client.log_batch(self._id, metrics, tags=tags, synchronous=True)
         self._client.set_tag(self._id, _STEP, rows[-1]["step"], synchronous=True)
 
     def _finish(self, *, superseded: bool) -> None:

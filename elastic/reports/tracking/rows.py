@@ -44,6 +44,8 @@ def scalars(row: Row) -> dict[str, float]:
     values |= {f"eval/{name}": value for name, value in (row.get("eval_metrics") or {}).items()}
     logged = (row.get("logged") or {}).items()
     values |= {f"logged/{name}": value for name, value in logged if isinstance(value, int | float | None)}
+    if "amended" in row:
+        values["run/amended"] = 1
     if row.get("tokens") and row.get("seconds"):
         values["run/tokens_per_second"] = row["tokens"] / row["seconds"]
     return {name: math.nan if value is None else float(value) for name, value in values.items()}

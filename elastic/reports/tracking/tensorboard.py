@@ -6,12 +6,14 @@ undoes one of its steps, it gives way to a file of a new name, which a running T
 
 import re
 import struct
+import textwrap
 import time
 from itertools import groupby
 from typing import NamedTuple
 
 import google_crc32c
 
+from elastic.config.changes import listed
 from elastic.reports.tracking.rows import GENERATION_COLUMNS, GENERATIONS, generations, scalars, settled_rows
 from elastic.runs.metrics import Row
 from elastic.runs.run import Run
@@ -116,6 +118,11 @@ def _record(row: Row) -> bytes:
         event.summary.value.add(tag=tag, simple_value=value)
     for number, texts in enumerate(generations(row), 1):
         event.summary.value.extend(text(f"{GENERATIONS}/{number}", _markdown(texts)).value)
+    if "amended" in row:
+        # Indented, so that Markdown shows it as it is.
+        event.summary.value.extend(
+            text("run/amendment", textwrap.indent(listed(row["amended"]), "    ")).value
+        )
     return _framed(event.SerializeToString())
 
 

@@ -41,6 +41,8 @@ class WandbMirror(AppendOnlyMirror):
         import wandb
 
         for row in rows:
+            if amendment := self._amendment(row):
+                self._remote.config.update(amendment, allow_val_change=True)
             lines = generations(row)
             tables = {GENERATIONS: wandb.Table(GENERATION_COLUMNS, lines)} if lines else {}
             self._remote.log(scalars(row) | tables, step=row["step"], commit=True)

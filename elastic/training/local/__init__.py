@@ -32,13 +32,25 @@ def train_locally(
 
 
 def attempt_locally(job: Job, workers: int, host: LocalHost) -> Outcome:
-    if not 1 <= workers <= job.config.train.micro_batches:
-        raise ConfigError(f"{workers} workers cannot share {job.config.train.micro_batches} micro-batches")
+    """One attempt, and another for each amendment that it comes to."""
+    _check_size(job, workers)
     with driving(job) as driver:
         fetch_base(job.config)
-        writer = driver.begin_attempt(workers, driver.first_reason())
-        outcome = run_on_ranks(partial(run_worker, job, writer, host), workers)[0]
-        driver.end_attempt(writer, outcome.detail)
+        reason, step = driver.first_reason(), driver.keeper.durable_step()
+        while True:
+            driver = driver.after(step)
+            _check_size(driver.job, workers)
+            writer = driver.begin_attempt(workers, reason)
+            outcome = run_on_ranks(partial(run_worker, driver.job, writer, host), workers)[0]
+            driver.end_attempt(writer, outcome.detail)
+            if outcome.kind != "amended":
+                break
+            reason, step = "amend", outcome.step
         step = driver.keeper.durable_step() if outcome.kind == "handed_over" else outcome.step
         driver.end_run("finished" if outcome.kind == "finished" else "stopped", step, outcome.detail)
     return outcome
+
+
+def _check_size(job: Job, workers: int) -> None:
+    if not 1 <= workers <= job.config.train.micro_batches:
+        raise ConfigError(f"{workers} workers cannot share {job.config.train.micro_batches} micro-batches")

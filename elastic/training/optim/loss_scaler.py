@@ -45,6 +45,7 @@ class LossScaler:
         return {"loss_scale": self.scale, "clean_steps": self._clean_steps, "overflows": self._overflows}
 
     def restore(self, state: Mapping[str, float]) -> None:
-        if self.enabled:
+        """A state that was saved in another precision has no scale, so that starts afresh."""
+        if self._dynamic and "loss_scale" in state:
             self.scale = state["loss_scale"]
             self._clean_steps, self._overflows = int(state["clean_steps"]), int(state["overflows"])

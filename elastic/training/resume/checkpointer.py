@@ -36,6 +36,7 @@ class Checkpointer:
     parent: str | None
     """The checkpoint that the next one follows."""
     on_commit: Callable[[Commit], None]
+    period: int
     _blocked: float = 0.0
     _saving: int | None = None
 
@@ -60,6 +61,7 @@ class Checkpointer:
             eval_metrics=finite(score.metrics) if score else {},
             rank_key=finite(score.rank_key) if score else None,
             ranked=ranked,
+            period=self.period,
             retention=Retention(
                 keep_best=policy.keep_best,
                 keep_last=policy.keep_last,

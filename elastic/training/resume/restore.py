@@ -17,6 +17,7 @@ from elastic.runs.events import Restored, SetAside, Worker
 from elastic.runs.recorder import Recorder
 from elastic.runs.writer import Writer
 from elastic.training.resume.checkpointer import Checkpointer
+from elastic.training.resume.crossing import Crossing
 from elastic.training.resume.from_memory import MemoryRestorer, Route
 from elastic.training.resume.probe import Prober, mismatch
 from elastic.training.state import TrainingState
@@ -65,6 +66,7 @@ class Restorer:
     catalog: Catalog
     ranks: Ranks
     memory: MemoryRestorer
+    crossing: Crossing
 
     def restore(self, offer: Offer) -> Start:
         """Every rank ends on the same checkpoint. A run that has had one never starts again from zero."""
@@ -135,14 +137,15 @@ class Restorer:
         self.state.adopt()
         unsaved = route.unsaved and route.unsaved.record.contents
         kept = [*offer.older, checkpoint and checkpoint.manifest, unsaved]
-        return Start(checkpoint, _scores(one for one in kept if one), route=route)
+        return Start(checkpoint, self._scores(one for one in kept if one), route=route)
 
     def _read(self, name: str) -> Checkpoint:
         """What any rank finds is raised on all. An outage is not damage, and comes first."""
         checkpoint = self.ranks.by_leader(partial(self._open, name))
         failure: ElasticError | None = None
         try:
-            self.state.read(checkpoint, NodeCopy(self.catalog.run).folder(name))
+            copy = NodeCopy(self.catalog.run).folder(name)
+            self.state.read(checkpoint, copy, converts=self.crossing.converts(checkpoint.step))
         except ElasticError as error:
             failure = error
         if failures := [one for one in self.ranks.gather(failure) if one is not None]:
@@ -159,7 +162,7 @@ class Restorer:
 
     def _adopt(self, checkpoint: Checkpoint, older: list[Commit], damaged: dict[str, str]) -> Start:
         self.state.adopt()
-        scores = _scores([*older, checkpoint.manifest])
+        scores = self._scores([*older, checkpoint.manifest])
         warnings = [
             f"checkpoint {name} is damaged ({cause}); set aside, going on from step {checkpoint.step}"
             for name, cause in damaged.items()
@@ -167,10 +170,12 @@ class Restorer:
         return Start(checkpoint, scores, damaged, warnings + self._check(checkpoint))
 
     def _check(self, checkpoint: Checkpoint) -> list[str]:
+        if self.crossing.converts(checkpoint.step):
+            return []
         problem = None
         if (digest := self.state.digest()) != checkpoint.digest:
             problem = f"the state in memory has digest {digest}, not the {checkpoint.digest} that was saved"
-        elif checkpoint.manifest.probe:
+        elif checkpoint.manifest.probe and self.crossing.can_probe(checkpoint.step):
             problem = mismatch(checkpoint.manifest.probe, self.prober.take(), self.config.train.precision)
         if problem is None:
             return []
@@ -184,6 +189,6 @@ class Restorer:
     def _start_afresh(self) -> Start:
         return Start(warnings=self.state.initialise())
 
-
-def _scores(kept: Iterable[Commit | Contents]) -> list[float]:
-    return [score for one in kept if (score := ranked_score(one)) is not None]
+    def _scores(self, kept: Iterable[Commit | Contents]) -> list[float]:
+        rivals = (one for one in kept if one.period == self.crossing.period)
+        return [score for one in rivals if (score := ranked_score(one)) is not None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 from typing import Any
@@ -10,17 +10,18 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from elastic.checkpoint.catalog import Catalog, Checkpoint
-from elastic.config.changes import check_same_run
-from elastic.config.data import DataConfig
+from elastic.config.changes import amend_command
 from elastic.config.model import TaskConfig
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
+from elastic.data.order.remix import plan_of
 from elastic.data.plan import Plan
 from elastic.data.prepare import Progress, Workers, prepare_data
 from elastic.data.prepared import PreparedData
 from elastic.errors import ConfigError, DamagedCheckpointError, DamagedRunError, DamagedTokensError, DataError
 from elastic.models.adapters import settle_lora
 from elastic.ranks import Ranks
+from elastic.runs.course import Course
 from elastic.runs.formats import Stored, parse
 from elastic.runs.journal import History
 from elastic.runs.run import Run, RunRecord
@@ -66,6 +67,9 @@ class Job:
     """The tokenizer's files and the model's config."""
     callbacks: tuple[Callback, ...] = field(default=(), kw_only=True)
     """They travel to the workers by value, and are never stored."""
+    course: Course = field(default=Course(), kw_only=True)
+    stage: int = field(default=0, kw_only=True)
+    """How many of the course's amendments are in force in `config` and `data`."""
 
     @classmethod
     def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> "Job":
@@ -75,16 +79,30 @@ class Job:
         storage = run.folder.parent.location
         config = validate_section(RunConfig, stored.config | {"storage": storage})
         # The same tokens may have been made again since, under another key.
-        data = (_run_description(run) or stored).data
-        data = data if _fingerprints(data) == _fingerprints(stored.data) else stored.data
+        data = _freshest(stored.data, (_run_description(run) or stored).data)
         return cls(config, stored.steps, stored.steps_per_epoch, data.at(storage), assets)
 
     @classmethod
     def from_run(cls, run: Run) -> "Job":
+        """That of the run's next step."""
         if latest := Catalog(run).latest():
-            return cls.from_checkpoint(run, latest)
+            return cls.from_checkpoint(run, latest).after(run, latest.step)
         place = {"storage": run.folder.parent.location, "name": run.folder.name}
         return prepare(validate_section(RunConfig, run.require_record().config | place))
+
+    def after(self, run: Run, step: int) -> "Job":
+        """The job of the step after this one, under the run's amendments as they now stand."""
+        course = Course.of(run.require_record(), run.history())
+        return self.at(course, course.stage_after(step))
+
+    def at(self, course: Course, stage: int) -> "Job":
+        if (course.revision, stage) == (self.course.revision, self.stage):
+            return replace(self, course=course)
+        config, data, per_epoch = course.config(self.config, stage), self.data, self.steps_per_epoch
+        if (recorded := _recorded_data(course, stage, config)) and recorded.position:
+            data = _freshest(recorded, data)
+            per_epoch = plan_of(config, data, recorded.position.sizes).steps_per_epoch
+        return replace(self, config=config, steps_per_epoch=per_epoch, data=data, course=course, stage=stage)
 
     def task(self) -> Task:
         return _task(self.config, *from_assets(self.config, self.assets))
@@ -106,7 +124,7 @@ class Job:
         return step == 0 and bool(self.config.model.name)
 
     def timeline(self, history: History) -> Timeline:
-        return Timeline(self.config, self.steps, history)
+        return Timeline(self.config, self.steps, history, self.stage)
 
     def import_paths(self) -> list[str]:
         """Names what a worker must be able to import, each as `package.module:Name`."""
@@ -118,8 +136,8 @@ class Job:
         return self.assets | {_DESCRIPTION: self._description()}
 
     def check_continues(self, run: Run, record: RunRecord) -> None:
-        _check_config(run, record, self.config)
-        _check_data(run, record, self.data)
+        Course.of(record, run.history()).accept(record, self.config, 0)
+        _check_data(self.config, record, self.data, _recorded_data(self.course, self.stage, self.config))
 
     def register(self, run: Run) -> None:
         """Create the run, or check that this job continues it. The caller holds the lease."""
@@ -128,7 +146,7 @@ class Job:
         # From here on, even with no checkpoint, the run can find its tokens without the data files.
         run.folder.write(_DESCRIPTION, self._description())
         if not record:
-            config, data = self.config.model_dump(mode="json"), _fingerprints(self.data)
+            config, data = self.config.model_dump(mode="json"), self.data.fingerprints
             run.create(
                 RunRecord(config=config, steps=self.steps, steps_per_epoch=self.steps_per_epoch, data=data)
             )
@@ -145,7 +163,6 @@ def prepare(config: RunConfig, progress: Progress | None = None, workers: Worker
 
     Much data is tokenised by `workers`, which by default are this machine's cores.
     """
-    check_worker_count(config)
     recipe = task_class(config.task.type)
     options = validate_section(recipe.Options, config.task.options, "task")
     config = config.model_copy(
@@ -156,16 +173,21 @@ def prepare(config: RunConfig, progress: Progress | None = None, workers: Worker
     record = run.record()
     model = settle_lora(config.model, record.config["model"] if record else None)
     config = config.model_copy(update={"model": model})
+    course, stage = Course(), 0
     if record:
-        config = _fit_default_seq_len(config, record.config["data"]["seq_len"])
-        _check_config(run, record, config)
+        course = Course.of(record, run.history())
+        latest = Catalog(run).latest() if course.amendments else None
+        stage = course.stage_after(latest.step if latest else 0)
+        config = course.accept(record, _fit_default_seq_len(config, record.config["data"]["seq_len"]), stage)
+    check_worker_count(config)
     stored = stored_assets(run, config) if record else None
     assets = stored or fresh_assets(config, recipe)
     tokenizer, model_config = from_assets(config, assets)
     config = _fit_default_seq_len(config, position_limit(model_config))
     task = _task(config, tokenizer, model_config)
     vocabulary = check_model(task, load_pretrained=stored is None)
-    earlier, is_same_section = _earlier_data(run, config) if record else (None, True)
+    recorded = _recorded_data(course, stage, config)
+    earlier, is_same_section = _earlier_data(run, config, course, stage) if record else (None, True)
 
     def data_and_plan() -> tuple[PreparedData, Plan]:
         data = prepare_data(
@@ -180,10 +202,12 @@ def prepare(config: RunConfig, progress: Progress | None = None, workers: Worker
             earlier_encoders=lambda: (
                 task.earlier_encoders(date.fromtimestamp(record.created)) if record else []
             ),
+            keep_split=earlier.split_names if earlier else (),
         )
         if record:
-            _check_data(run, record, data)
-        return data, _plan(data, task)
+            _check_data(config, record, data, recorded)
+        data.position = recorded.position if recorded else None
+        return data, checked_plan(data, task)
 
     try:
         data, plan = data_and_plan()
@@ -191,11 +215,11 @@ def prepare(config: RunConfig, progress: Progress | None = None, workers: Worker
         # Damage in a large set shows only when it is read. Now that it is known, it is mended if it can be.
         data, plan = data_and_plan()
     steps = record.steps if record else config.train.steps or plan.steps_for(config.train.epochs or 0)
-    Schedule(config, steps)
-    return Job(config, steps, plan.steps_per_epoch, data, assets)
+    Schedule(config, steps, course.amendments)
+    return Job(config, steps, plan.steps_per_epoch, data, assets, course=course, stage=stage)
 
 
-def _plan(data: PreparedData, task: Task) -> Plan:
+def checked_plan(data: PreparedData, task: Task) -> Plan:
     """It also has the task build and store its tables, so that no worker need."""
     check_metric(task, [one.name for one in data.eval])
     plan = Feed(data, task).plan
@@ -227,13 +251,27 @@ def _task(
     )
 
 
-def _earlier_data(run: Run, config: RunConfig) -> tuple[PreparedData | None, bool]:
-    """The run's tokens, and whether this `data` section is the one that they were made from."""
-    last = _last_description(run)
+def _earlier_data(
+    run: Run, config: RunConfig, course: Course, stage: int
+) -> tuple[PreparedData | None, bool]:
+    """The stage's tokens, and whether this `data` section is the one that they were made from."""
+    last, recorded = _last_description(run), _recorded_data(course, stage, config)
     if last is None:
-        return None, True
-    is_same = validate_section(DataConfig, last.config["data"]).model_dump() == config.data.model_dump()
-    return last.data.at(config.storage), is_same
+        return recorded, True
+    before, data = validate_section(RunConfig, last.config), last.data.at(config.storage)
+    sections = [one.data.model_dump() for one in (before, course.config(before, stage))]
+    return _freshest(recorded or data, data), config.data.model_dump() in sections
+
+
+def _recorded_data(course: Course, stage: int, config: RunConfig) -> PreparedData | None:
+    recorded = course.data(stage)
+    return PreparedData.model_validate(recorded).at(config.storage) if recorded else None
+
+
+def _freshest(data: PreparedData, newer: PreparedData) -> PreparedData:
+    """`data`, from the stores of `newer` if they hold the same tokens."""
+    is_same = [*data.fingerprints.items()] == [*newer.fingerprints.items()]
+    return newer.model_copy(update={"position": data.position}) if is_same else data
 
 
 def _run_description(run: Run) -> _Description | None:
@@ -259,25 +297,17 @@ def _fit_default_seq_len(config: RunConfig, limit: int | None) -> RunConfig:
     return config.model_copy(update={"data": data.model_copy(update={"seq_len": limit})})
 
 
-def _check_config(run: Run, record: RunRecord, config: RunConfig) -> None:
-    history, steps = run.history(), config.train.steps
-    was_a_length = any(extension.steps == steps for extension in history.extensions)
-    check_same_run(
-        record.config, config, also_steps=steps if was_a_length else history.total_steps(record.steps)
-    )
-
-
-def _fingerprints(data: PreparedData) -> dict[str, str]:
-    sets = (("train", data.train), ("eval", data.eval))
-    return {f"{role}/{one.name}": one.fingerprint for role, prepared in sets for one in prepared}
-
-
-def _check_data(run: Run, record: RunRecord, data: PreparedData) -> None:
-    for key, fingerprint in _fingerprints(data).items():
-        if record.data.get(key) != fingerprint:
+def _check_data(
+    config: RunConfig, record: RunRecord, data: PreparedData, recorded: PreparedData | None
+) -> None:
+    expected = recorded.fingerprints if recorded else record.data
+    for key, fingerprint in data.fingerprints.items():
+        if expected.get(key) != fingerprint:
             role, _, name = key.partition("/")
+            command = amend_command(config, [f"data.{role if config.data.eval else 'train'}"])
             raise ConfigError(
-                f"data.{role}{'' if name == role else f' (set {name})'} has changed since {run.location} "
-                f"began: its tokens' fingerprint was {record.data.get(key)}, and is now {fingerprint}. "
-                "Put the earlier files back, or choose another name to start a new run."
+                f"data.{role}{'' if name == role else f' (set {name})'} has changed since "
+                f"{config.run_location} began: its tokens' fingerprint was {expected.get(key)}, and is now "
+                f"{fingerprint}. Put the earlier files back, or go on with these from the next step with\n"
+                f"  {command}"
             )

@@ -18,7 +18,9 @@ PEAK = 0.02
 
 
 def rates(steps, extensions=(), lr=PEAK, **schedule):
-    built = Schedule(minimal_config(schedule=schedule, optimizer={"lr": lr}), steps, extensions)
+    built = Schedule(
+        minimal_config(schedule=schedule, optimizer={"lr": lr}), steps, [one.amendment for one in extensions]
+    )
     return [built.rate(step) for step in range(1, (extensions[-1].steps if extensions else steps) + 1)]
 
 
