@@ -1,14 +1,17 @@
-"""The soak: drills in exact mode over several seeds and ZeRO stages. Any lost bit fails it.
+"""The soak: drills in exact mode over several seeds, ZeRO stages and kinds of storage. Any lost bit fails it.
 
 scripts/offline python -m benchmarks.soak [--seeds 3] [--faults 18]
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -17,6 +20,7 @@ from elastic.cluster.drill.run import drill
 from elastic.cluster.drill.stage import Recovery
 from elastic.config.load import load_config
 from elastic.config.schema import RunConfig
+from tests.support.s3 import BUCKET, s3_environment, s3_server
 
 
 def soak_config(folder: Path, stage: int) -> RunConfig:
@@ -28,12 +32,25 @@ def soak_config(folder: Path, stage: int) -> RunConfig:
             "model": {"config": model},
             "data": {"train": [str(folder / "corpus.txt")], "seq_len": 32},
             "train": {"steps": 1000, "global_batch": 10, "micro_batch": 2, "exact": True},
+            "checkpoint": {"keep_best": 2, "keep_every": 20},
             "optimizer": {"lr": 3e-3},
             "eval": {"every": 10, "max_samples": 8},
             "deepspeed": {"zero_optimization": {"stage": stage}},
             "cluster": {"max_workers": 3},
         }
     )
+
+
+@contextmanager
+def storage_for(seed: int, folder: Path) -> Iterator[str]:
+    """Every third seed is in a bucket, so twelve seeds pair each kind of storage with each stage."""
+    if seed % 3:
+        yield str(folder)
+        return
+    (folder / "s3").mkdir()
+    with s3_server(folder / "s3") as port:
+        os.environ.update(s3_environment(f"http://127.0.0.1:{port}"))
+        yield f"s3://{BUCKET}/seed-{seed}"
 
 
 def main() -> None:
@@ -49,18 +66,20 @@ def main() -> None:
     failed = []
     for seed in range(options.first_seed, options.first_seed + options.seeds):
         folder, stage = Path(tempfile.mkdtemp(prefix="elastic-soak-")), seed % 4
-        print(f"seed {seed}, ZeRO stage {stage}", flush=True)
-        report = drill(
-            soak_config(folder, stage),
-            folder,
-            seed=seed,
-            faults=options.faults,
-            on_recovery=lambda recovery: print(describe(recovery), flush=True),
-        )
+        with storage_for(seed, folder) as storage:
+            print(f"seed {seed}, ZeRO stage {stage}, in {storage}", flush=True)
+            report = drill(
+                soak_config(folder, stage),
+                folder,
+                seed=seed,
+                faults=options.faults,
+                storage=storage,
+                on_recovery=lambda recovery: print(describe(recovery), flush=True),
+            )
         for recovery in report.recoveries:
             by_kind[recovery.fault.kind].append(recovery)
         if report.passed:
-            print("  every loss and the final digest are equal", flush=True)
+            print("  the metrics, the kept checkpoints and the final digest are equal", flush=True)
             shutil.rmtree(folder)
         else:
             print(*report.problems, f"both runs are in {folder}", sep="\n", flush=True)

@@ -5,6 +5,7 @@ A shared machine can drift by a fifth within a minute, which would hide a differ
 
 import ctypes
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ import numpy as np
 import psutil
 
 _TURN_SECONDS = 1.5
+_SLACK = 0.05
+"""The seconds that a signal may take to reach every process."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -36,8 +39,8 @@ class Player:
         return self._results.poll()
 
     def play(self, until: Callable[[], bool] = lambda: True) -> None:
-        self._signal(signal.SIGCONT)
         began, spent = time.time(), self._clock[-1][1]
+        self._signal(signal.SIGCONT)
         while not self._results.poll(_TURN_SECONDS) and not until():
             pass
         root = psutil.Process(self._process.pid)
@@ -46,7 +49,14 @@ class Player:
         self._clock += [(began, spent), (time.time(), spent + time.time() - began)]
 
     def own_time(self, moments: Sequence[float]) -> list[float]:
-        """Unix times, on a clock that runs only during this job's turns."""
+        """Unix times, on a clock that runs only during this job's turns. Any other time is an error."""
+        turns = [
+            (began, ended)
+            for (began, _), (ended, _) in zip(self._clock[1::2], self._clock[2::2], strict=True)
+        ]
+        stray = [one for one in moments if not any(a - _SLACK <= one <= b + _SLACK for a, b in turns)]
+        if stray:
+            raise RuntimeError(f"{len(stray)} of {len(moments)} steps ended outside their job's turns")
         return np.interp(moments, *zip(*self._clock, strict=True)).tolist()
 
     def result(self) -> Any:
@@ -54,6 +64,8 @@ class Player:
         return self._results.recv()
 
     def close(self) -> None:
+        with suppress(psutil.NoSuchProcess):  # In a session of its own, it gets no Ctrl-C.
+            self._family += psutil.Process(self._process.pid).children(recursive=True)
         self._signal(signal.SIGKILL)
         self._process.kill()
         self._process.join()
@@ -65,6 +77,8 @@ class Player:
 
 
 def _play(work: Callable[[], Any], results: Connection) -> None:
+    # The kernel wakes a stopped process group when the shell that started it exits, as under `nohup`.
+    os.setsid()
     # Daemons that it starts then stay among its descendants.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     results.send(work())

@@ -1,11 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic.cluster.drill.comparison import compare
+from elastic.cluster.drill.comparison import compare, compare_kept
 from elastic.cluster.drill.run import drill
 from elastic.cluster.drill.schedule import BASIC_KINDS, TAKE_A_NODE, draw_faults, first_step, steps_needed
 from elastic.config.load import load_config
@@ -107,6 +108,27 @@ ROWS = [
 def test_in_exact_mode_any_difference_is_a_mismatch(rough, digest, problem):
     [found] = compare(ROWS, rough, ("a", digest), tolerance=0, exact=True).problems
     assert problem in found
+
+
+@pytest.mark.parametrize(
+    ("rough", "problem"),
+    [
+        ("4 best a, 8 last b, 12 last c", None),
+        ("4 best a, 11 last x, 12 last c", None),
+        ("4 best a, 12 last c", "the kept checkpoints differ"),
+        ("6 best x, 8 last b, 12 last c", "the kept checkpoints differ"),
+        ("4 best x, 8 last b, 12 last c", "the checkpoints of step 4 differ"),
+    ],
+)
+def test_the_kept_checkpoints_must_agree_but_for_the_save_of_a_stop(rough, problem):
+    def kept(text):
+        fields = map(str.split, text.split(","))
+        return [
+            SimpleNamespace(step=int(step), kept_for=[why], digest=digest) for step, why, digest in fields
+        ]
+
+    found = compare_kept(kept("4 best a, 8 last b, 12 last c"), kept(rough))
+    assert [one.partition(":")[0] for one in found] == [problem] * bool(problem)
 
 
 def test_outside_exact_mode_rounding_passes_and_is_still_reported():

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.ray
 
 SETTINGS = {
     "train": {"threads": 1},
-    "checkpoint": {"every": 4, "keep_best": 1, "keep_last": 2},
+    "checkpoint": {"every": 4, "keep_best": 1, "keep_last": 2, "copy_every": 1},
     "cluster": {"max_workers": 2},
 }
 
@@ -67,6 +67,7 @@ def test_a_run_is_bit_identical_after_a_killed_worker_a_killed_driver_a_torn_ind
     catalog, index = Catalog(driver.run), driver.run.folder.local_path / "checkpoint_manager_snapshot.json"
     try:
         driver.gate().close(7)
+        driver.gate("copy.done").close(6)
         held = hold(driver.start(), 7)
         driver.until(catalog.latest)
         assert [(one.rank, one.pid) for one in read_status(driver.run).workers] == [
@@ -76,7 +77,9 @@ def test_a_run_is_bit_identical_after_a_killed_worker_a_killed_driver_a_torn_ind
         addresses = addresses_of([psutil.Process(driver.process.pid), *everything_started_by(driver, held)])
         assert addresses and all(map(is_loopback, addresses))
 
+        driver.until(driver.gate("copy.done").held)
         os.kill(held[1].pid, signal.SIGKILL)
+        driver.gate("copy.done").open()
         hold(driver, 7, after_attempt=1)
         held = hold(driver, 10)
         driver.until(lambda: catalog.latest().step == 8)
@@ -106,7 +109,7 @@ def test_a_run_is_bit_identical_after_a_killed_worker_a_killed_driver_a_torn_ind
     assert trajectory(config) == trajectory(reference)
     assert attempts(driver) == [
         ("start", 2, 0),
-        ("worker_lost", 2, 4),
+        ("worker_lost", 2, 6),
         ("driver_lost", 2, 8),
         ("resume", 2, 10),
     ]
@@ -199,10 +202,11 @@ for config in {[first, second]!r}:
     assert trajectory(first) == trajectory(second), "a cold start trains as a warm one does"
 
 
-@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 @pytest.mark.parametrize(
-    "command", [["train"], ["drill", "--faults", "1", "--steps", "12"]], ids=["train", "drill"]
+    "command",
+    [["train"], pytest.param(["drill", "--faults", "1", "--steps", "12"], marks=pytest.mark.long)],
+    ids=["train", "drill"],
 )
 def test_no_process_binds_to_or_calls_any_address_but_loopback(tmp_path, command):
     config, trace = tmp_path / "run.yaml", tmp_path / "trace"

@@ -318,7 +318,6 @@ def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends
     await_no_survivor(warm)
 
 
-@pytest.mark.long
 def test_a_driver_that_wakes_up_after_a_takeover_fails_and_harms_nothing(stage, cast, tmp_path, undisturbed):
     config = cast(cluster={"max_workers": 1}).config
     old, new = (DriverProcess(config, tmp_path / name, stage.cluster.environment) for name in ("old", "new"))
@@ -354,12 +353,13 @@ def test_a_second_ctrl_c_stops_at_once_and_loses_nothing_committed(stage, cast, 
     assert finish(driver.start(warm=True)) == undisturbed
 
 
-@pytest.mark.long
 def test_after_the_head_is_lost_the_same_command_goes_on_with_a_new_cluster(
     stage, cast, tmp_path, undisturbed
 ):
     driver = cast()
-    with contextlib.closing(Stage(tmp_path, 1)) as doomed:
+    # A driver that outlives its head waits this long for it, by default a minute.
+    patience = {"RAY_gcs_rpc_server_reconnect_timeout_s": "5"}
+    with contextlib.closing(Stage(tmp_path, 1, env=patience)) as doomed:
         first = doomed.driver(driver.config)
         first.gate().close(10)
         doomed.hold(first.start(warm=True), 10)

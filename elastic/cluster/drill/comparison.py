@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from elastic.checkpoint.catalog import Checkpoint
 from elastic.config.training import TrainConfig
 
 Rows = Sequence[Mapping[str, Any]]
@@ -33,7 +34,12 @@ def compare(calm: Rows, rough: Rows, digests: tuple[str, str], tolerance: float,
             f"the runs have different steps: {len(calm)} rows undisturbed, {len(rough)} disturbed"
         )
     pairs = list(zip(calm, rough, strict=False))
-    for field in ("lr", "tokens", "skipped"):
+    for field in (
+        "lr",
+        "tokens",
+        "skipped",
+        *(("grad_norm", "losses", "eval_losses", "eval_metrics") * exact),
+    ):
         if steps := [one["step"] for one, other in pairs if one.get(field) != other.get(field)]:
             problems.append(f"`{field}` differs, first at step {steps[0]}")
     gaps = [
@@ -48,6 +54,19 @@ def compare(calm: Rows, rough: Rows, digests: tuple[str, str], tolerance: float,
     if exact and digests[0] != digests[1]:
         problems.append(f"the final states differ: digest {digests[0]} undisturbed, {digests[1]} disturbed")
     return Comparison(largest, at_step if largest else None, digests[0] == digests[1], problems)
+
+
+def compare_kept(calm: Sequence[Checkpoint], rough: Sequence[Checkpoint]) -> list[str]:
+    """For exact mode. A stop makes a save of its own, which may displace one that is kept as last."""
+    ours, theirs = ({one.step: one for one in kept} for kept in (calm, rough))
+    missing, extra = ([a[step] for step in a.keys() - b.keys()] for a, b in ((ours, theirs), (theirs, ours)))
+    if len(missing) != len(extra) or any(set(one.kept_for) & {"best", "every"} for one in missing + extra):
+        return [f"the kept checkpoints differ: steps {[*ours]} undisturbed, {[*theirs]} disturbed"]
+    return [
+        f"the checkpoints of step {step} differ"
+        for step in sorted(ours.keys() & theirs.keys())
+        if ours[step].digest != theirs[step].digest
+    ]
 
 
 def _gap(one: float | None, other: float | None) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic.checkpoint.catalog import Catalog
-from elastic.cluster.drill.comparison import Comparison, compare, default_tolerance
+from elastic.cluster.drill.comparison import Comparison, compare, compare_kept, default_tolerance
 from elastic.cluster.drill.schedule import draw_faults, steps_needed
 from elastic.cluster.drill.stage import DriverEndedError, Recovery, Stage
 from elastic.cluster.driver.connection import local_gpus, share_of_cores, worker_environment
@@ -48,15 +48,17 @@ def drill(
     steps: int | None = None,
     nodes: int | None = None,
     tolerance: float | None = None,
+    storage: str | None = None,
     on_stage: Callable[[str], None] = lambda text: None,
     on_recovery: Callable[[Recovery], None] = lambda recovery: None,
 ) -> DrillReport:
-    """Both runs live in `folder`. The config's own storage and cluster are never touched."""
+    """Both runs live in `storage`, or else in `folder`. The config's own storage is never touched."""
     steps = steps or max(min(config.train.steps or _STEPS, _STEPS), steps_needed(faults, SAVE_EVERY))
     gpus = _visible_gpus(local_gpus(config.cluster))
     sizes = _sizes(config, nodes, len(gpus))
     draw_faults(seed, faults, steps, SAVE_EVERY, sizes)  # Refuses too short a run before any work is done.
-    calm, rough = (_variant(config, folder, name, steps, sizes) for name in ("undisturbed", "disturbed"))
+    storage = storage or str(folder.absolute())
+    calm, rough = (_variant(config, storage, name, steps, sizes) for name in ("undisturbed", "disturbed"))
     model_type = str(config.model.config.get("model_type", ""))
     env = _OFFLINE | worker_environment(config.cluster, model_type) | share_of_cores(sizes[-1])
 
@@ -91,6 +93,8 @@ def drill(
         expected, read_metrics(driver.run), digests, report.tolerance, config.train.exact
     )
     report.problems += report.comparison.problems
+    if config.train.exact:
+        report.problems += compare_kept(*(Catalog(Run(one.run_location)).kept() for one in (calm, rough)))
     return report
 
 
@@ -124,14 +128,14 @@ def _sizes(config: RunConfig, nodes: int | None, gpus: int) -> range:
     return range(config.cluster.min_workers if config.cluster.min_workers <= nodes else 1, nodes + 1)
 
 
-def _variant(config: RunConfig, folder: Path, name: str, steps: int, sizes: range) -> RunConfig:
+def _variant(config: RunConfig, storage: str, name: str, steps: int, sizes: range) -> RunConfig:
     values = config.as_given()
     if remote := next(_uris(values["data"]), None):
         raise ConfigError(
             f"data: {remote} is not on this machine, and the drill is offline; use a local sample"
         )
     values["tracking"] = {"tensorboard": False}
-    values |= {"name": name, "storage": str(folder.absolute())}
+    values |= {"name": name, "storage": storage}
     values["train"] |= {"steps": steps, "epochs": None}
     # The schedule and the evaluations are squeezed into the drill's length, so that faults meet all of them.
     spans = {key: values["schedule"][key] for key in ("warmup", "decay")}
