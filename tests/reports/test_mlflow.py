@@ -1,5 +1,6 @@
 """The MLflow mirror, read back with MLflow's own client from a real database."""
 
+import json
 import math
 import os
 
@@ -88,6 +89,18 @@ def test_odd_names_divergence_and_a_batch_sent_twice_lose_and_double_nothing(cli
     assert [math.isnan(value) for _, value in history(client, remote)] == [True]
     assert sorted(one for name, one in remote.data.metrics.items() if name.startswith("logged/")) == [1, 2, 3]
     assert remote.info.status == "FAILED"
+
+
+def test_generations_are_kept_as_a_table_for_each_evaluation(client, config, tmp_path):
+    client.create_experiment(config.tracking.mlflow.experiment, artifact_location=str(tmp_path / "artifacts"))
+    sample = {"set": "eval", "prompt": "2 + 2", "output": "<b>5</b>", "reference": "4"}
+    with held_run(config) as (run, generation), attempt(run, generation, 0) as recorder:
+        record_steps(recorder, [1])
+        record_steps(recorder, [2], generations=[sample])
+    MlflowMirror(run, config).sync(last=True)
+    (path,) = (tmp_path / "artifacts").rglob("eval/generations/*")
+    assert path.name == "step-2.json"
+    assert json.loads(path.read_text()) == {"columns": [*sample], "data": [[*sample.values()]]}
 
 
 def test_a_password_in_the_config_is_refused_and_not_repeated():

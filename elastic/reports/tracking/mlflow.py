@@ -9,7 +9,7 @@ from typing import Any
 from elastic.config.changes import _leaves
 from elastic.reports.status import read_status
 from elastic.reports.tracking.append_only import AppendOnlyMirror
-from elastic.reports.tracking.rows import scalars
+from elastic.reports.tracking.rows import GENERATION_COLUMNS, GENERATIONS, generations, scalars
 from elastic.runs.metrics import Row
 
 _KEY, _STEP = "elastic.id", "elastic.step"
@@ -75,6 +75,12 @@ class MlflowMirror(AppendOnlyMirror):
         tags = [RunTag(*tag) for row in rows for tag in self._amendment(row).items()]
         self._client.log_batch(self._id, metrics, tags=tags, synchronous=True)
         self._client.set_tag(self._id, _STEP, rows[-1]["step"], synchronous=True)
+        # Artifacts go to another store, which may refuse us for good. That must not hold the metrics back.
+        self._step = rows[-1]["step"]
+        for row in rows:
+            if lines := generations(row):
+                table = {"columns": GENERATION_COLUMNS, "data": lines}
+                self._client.log_dict(self._id, table, f"{GENERATIONS}/step-{row['step']}.json")
 
     def _finish(self, *, superseded: bool) -> None:
         end = "KILLED" if superseded else _ENDS.get(read_status(self._run).state, "FAILED")
