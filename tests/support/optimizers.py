@@ -15,6 +15,7 @@ class Lion(torch.optim.Optimizer):
     """It puts a new tensor in its state at every step, and counts its steps in its group."""
 
     def __init__(self, params, lr, betas=(0.9, 0.99), weight_decay=0.0):
+        assert lr > 0
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     @torch.no_grad()

@@ -48,7 +48,8 @@ class UserRule:
         given = {**self.config.options, **setting.options}
         # JSON has no tuples, and some classes insist on one for `betas`.
         options = {key: tuple(one) if isinstance(one, list) else one for key, one in given.items()}
-        optimizer = self.cls([{"params": [*parameters]}], lr=self.config.lr * setting.rate, **options)
+        group = {"params": [*parameters], "lr": self.config.lr * setting.rate}
+        optimizer = self.cls([group], lr=self.config.lr, **options)
         if "weight_decay" in optimizer.defaults:
             optimizer.param_groups[0]["weight_decay"] = setting.decay
         elif setting.decay:

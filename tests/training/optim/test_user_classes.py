@@ -7,7 +7,15 @@ from transformers.optimization import Adafactor
 from elastic.errors import ConfigError
 from elastic.ranks import Ranks
 from elastic.tasks.registry import imported
-from tests.support.optimizers import Lion, plan_for, small_model, step_ours, step_theirs, whole_pieces
+from tests.support.optimizers import (
+    Lion,
+    plan_for,
+    small_model,
+    step_ours,
+    step_theirs,
+    trained,
+    whole_pieces,
+)
 
 ELEMENT_WISE = [
     ("torch.optim:SGD", {}),
@@ -48,6 +56,11 @@ def test_a_class_may_come_by_value_and_a_group_may_have_options_of_its_own():
     config = {"type": "notebook:Lion", "lr": 0.1, "groups": [{"match": "0", "options": {"betas": [0, 0]}}]}
     step_ours(plan_for(model, config, Lion).build(whole_pieces(model), Ranks()), model, range(1, 6))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_a_group_may_stand_still_under_a_class_that_insists_on_a_rate():
+    model = trained({"type": "tests.support.optimizers:Lion", "groups": [{"match": "0", "lr": 0}]})
+    assert [torch.equal(model[n].weight, small_model()[n].weight) for n in (0, 1)] == [True, False]
 
 
 def rule(direction):
