@@ -2,8 +2,12 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import ray
+
+UNCONFINED: dict[str, Any] = {"scheduling_strategy": "DEFAULT"}
+"""For each task and actor. In a Ray Tune trial, the driver would pass on the trial's placement group."""
 
 
 def on_node(node_id: str) -> dict[str, str]:

@@ -73,3 +73,14 @@ class Keeps(elastic.Callback):
 
     def state_dict(self):
         return self.state
+
+
+class Watches(elastic.DriverCallback):
+    def __init__(self):
+        self.rows, self.attempts = [], []
+
+    def on_row(self, row):
+        self.rows.append(row)
+
+    def on_attempt(self, attempt):
+        self.attempts.append((attempt.reason, attempt.workers))

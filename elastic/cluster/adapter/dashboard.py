@@ -21,7 +21,7 @@ from ray.train.v2._internal.state.util import mark_workers_dead
 
 from elastic.cluster.driver.connection import RAY_THREAD
 from elastic.cluster.driver.gauges import ControllerGauges, State
-from elastic.cluster.runtime import on_node
+from elastic.cluster.runtime import UNCONFINED, on_node
 from elastic.cluster.worker.backend import RendezvousConfig
 
 End = Literal["FINISHED", "ERRORED", "ABORTED"]
@@ -85,7 +85,7 @@ class Dashboard:
             _log.exception("Ray's dashboard no longer follows this run")
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, **UNCONFINED)
 class ElasticDriver:
     """Stands in for the controller actor. It dies with the driver, and Ray then marks the run aborted."""
 

@@ -31,7 +31,7 @@ from elastic.cluster.adapter.callbacks import for_one_attempt
 from elastic.cluster.adapter.checkpoints import RetainingCheckpointManager
 from elastic.cluster.adapter.core import replaced
 from elastic.cluster.filesystem import as_filesystem
-from elastic.cluster.runtime import on_node
+from elastic.cluster.runtime import UNCONFINED, on_node
 from elastic.cluster.worker.backend import RendezvousConfig
 from elastic.runs.storage import Folder
 from elastic.runs.writer import Writer
@@ -133,6 +133,7 @@ class AttemptTrainer(TorchTrainer):
         _this_fit.barrier = {
             "label_selector": on_node(self._placement.barrier_node),
             "runtime_env": run.config.worker_runtime_env,
+            **UNCONFINED,
         }
         controller = _Controller(self._observer, **arguments)
         asyncio.run(controller.run())

@@ -18,7 +18,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from elastic.cluster.nodes.storage_mark import StorageMark
-from elastic.cluster.runtime import not_on_nodes, scratch_folder
+from elastic.cluster.runtime import UNCONFINED, not_on_nodes, scratch_folder
 from elastic.cluster.worker.shipping import Shipment
 from elastic.data.shards.stored_set import tokens_folder
 from elastic.data.tokenising.workers import DataJob, Results, on_local_cores
@@ -127,7 +127,7 @@ def _keeps_dying(error: RayError) -> DataError:
 
 
 # Ray's own retries would never give up on a task that runs out of memory.
-@ray.remote(num_cpus=1, max_retries=0)
+@ray.remote(num_cpus=1, max_retries=0, **UNCONFINED)
 def _do(shared: tuple[Shipment, StorageMark, bytes], job: DataJob) -> Any:
     shipment, mark, pickled = shared
     node_id = ray.get_runtime_context().get_node_id()

@@ -14,7 +14,7 @@ from elastic.cluster.nodes.census import Node
 from elastic.cluster.nodes.memory import CONCURRENCY_GROUPS, RemoteMemory
 from elastic.cluster.nodes.ports import refusing
 from elastic.cluster.nodes.storage_mark import StorageMark
-from elastic.cluster.runtime import on_node
+from elastic.cluster.runtime import UNCONFINED, on_node
 from elastic.config.schema import RunConfig
 from elastic.errors import ConfigError, TrainingFailedError
 
@@ -26,7 +26,7 @@ _STACK_SECONDS = 8.0
 _FAILED_STARTS_TO_GIVE_UP = 3
 
 _log = logging.getLogger(__name__)
-_RemoteAgent: Any = ray.remote(num_cpus=0, concurrency_groups=CONCURRENCY_GROUPS)(NodeAgent)
+_RemoteAgent: Any = ray.remote(num_cpus=0, concurrency_groups=CONCURRENCY_GROUPS, **UNCONFINED)(NodeAgent)
 
 
 @dataclass
