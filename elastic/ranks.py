@@ -1,5 +1,6 @@
 """Small collectives, by which ranks agree."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -104,19 +105,37 @@ class Ranks:
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
+    def value_of(self, value: T, source: int) -> T:
+        """That rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=source, group=self._group)
+        return box[0]
+
+    def pass_on(self, value: T, distance: int) -> T:
+        """Give a value to the rank that far on, round the ring, and take one from the rank that far back."""
+        if self.size == 1:
+            return value
+        outgoing = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
+        sent, received, source = [0] * self.size, [0] * self.size, (self.rank - distance) % self.size
+        sent[(self.rank + distance) % self.size] = len(outgoing)
+        received[source] = self.gather(len(outgoing))[source]
+        incoming = outgoing.new_empty(received[source])
+        dist.all_to_all_single(incoming, outgoing, received, sent, group=self._group)
+        return pickle.loads(incoming.cpu().numpy().tobytes())
+
     def by_leader(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or raises its error."""
-        box: list[Any] = [None]
+        result: Any = None
         if self.leads:
             try:
-                box[0] = work()
+                result = work()
             except ElasticError as error:
-                box[0] = error
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._group)
-        if isinstance(box[0], ElasticError):
-            raise box[0]
-        return box[0]
+                result = error
+        result = self.value_of(result, source=0)
+        if isinstance(result, ElasticError):
+            raise result
+        return result
 
     def _reduce(self, values: Tensor, op: Any) -> Tensor:
         if self.size == 1:

@@ -38,6 +38,8 @@ class Retention(BaseModel):
     keep_every: PositiveInt | None = None
     sound_step: int | None = None
     """With rollback on, or updates being skipped: the newest step that the guard does not suspect."""
+    clean_step: int | None = None
+    """With audits on: the newest checkpoint that one has vouched for, or 0."""
 
 
 class Probe(BaseModel):

@@ -1,9 +1,9 @@
 """What an attempt is given to start from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from elastic.checkpoint.manifest import Contents
+from elastic.checkpoint.manifest import Contents, step_and_attempt
 from elastic.errors import CheckpointError
 
 MANIFEST_GONE = "it was committed, and its manifest is now missing"
@@ -38,6 +38,11 @@ class Offer:
     """What to fall back on, oldest first."""
     damaged: Mapping[str, str] = field(default_factory=dict)
     """Those that should be among them but cannot be read, and why."""
+
+    def steps(self, but: Collection[str]) -> list[int]:
+        """Of all the checkpoints on offer, but for those named."""
+        names = [*(one.name for one in self.older), self.checkpoint or ""]
+        return [place[0] for name in names if name not in but and (place := step_and_attempt(name))]
 
 
 def no_sound_checkpoint(location: str, damaged: Mapping[str, str]) -> CheckpointError:

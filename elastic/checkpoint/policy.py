@@ -59,11 +59,20 @@ def _rollback(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
     return [step for step in steps if step <= policy.sound_step][-1:] or steps[:1]
 
 
+def _clean(candidates: Sequence[Candidate], policy: Retention) -> list[int]:
+    """What going back needs: its checkpoint, and the best ones so far, which a false score could displace."""
+    vouched = [one for one in candidates if policy.clean_step is not None and one.step <= policy.clean_step]
+    if len(vouched) == len(candidates):
+        return []
+    return sorted({*sorted(one.step for one in vouched)[-1:], *_best(vouched, policy)})
+
+
 _RULES: dict[str, Callable[[Sequence[Candidate], Retention], list[int]]] = {
     "best": _best,
     "last": _last,
     "every": _every,
     "rollback": _rollback,
+    "clean": _clean,
 }
 
 

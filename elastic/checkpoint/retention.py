@@ -20,7 +20,7 @@ from elastic.runs.writer import Writer
 
 DAMAGED_TO_KEEP = 2
 """Enough to look into a fault, without letting a bad disk fill up."""
-_DISPLACING = {"best", "rollback"}
+_DISPLACING = {"best", "rollback", "clean"}
 """The rules under which an old checkpoint takes the place of another."""
 
 Unneeded = Literal["held", "rewound", "damaged", "unreadable"]

@@ -14,7 +14,7 @@ from elastic.reports.text import printable
 
 if TYPE_CHECKING:
     from elastic.reports.status import RunStatus
-    from elastic.runs.progress import Copying
+    from elastic.runs.progress import Copying, Straggler
     from elastic.runs.run import Run
 
 _WATCH_PAUSE = 2.0
@@ -73,6 +73,8 @@ def describe(status: "RunStatus", *, brief: bool = False) -> str:
         parts.append(table(["rank", "pid", "node"], ([one.rank, one.pid, one.node_id] for one in workers)))
         if len(workers) < len(status.workers):
             parts[-1] += f"\nand {len(status.workers) - len(workers)} more"
+    if slow := [(one.attempt, rank) for one in status.attempts for rank in one.stragglers]:
+        parts.append(_stragglers(slow[-_WATCHED_WORKERS:] if brief else slow))
     if status.attempts:
         parts.append(_attempts(status, _WATCHED_ATTEMPTS if brief else len(status.attempts)))
     if status.amendments:
@@ -101,6 +103,23 @@ def _copying(copying: "Copying") -> str:
         where = "on two nodes each" if copying.twins else "on one node"
         how = f"in memory {units.every(copying.every)}, {where}"
     return f"{how} ({copying.detail})" if copying.detail else how
+
+
+def _stragglers(by_attempt: list[tuple[int, "Straggler"]]) -> str:
+    return table(
+        ["slow rank", "node", "attempt", "steps", "takes", "cost"],
+        (
+            [
+                one.rank,
+                one.node_id[:8],
+                attempt,
+                one.steps,
+                f"{one.slowdown:.1f}x",
+                units.duration(one.seconds_lost),
+            ]
+            for attempt, one in by_attempt
+        ),
+    )
 
 
 def _attempts(status: "RunStatus", count: int) -> str:

@@ -45,6 +45,8 @@ class ClusterConfig(Section):
     """Seconds that new capacity must last before the run grows into it."""
     avoid_node_for: NonNegativeFloat = 1800
     """Seconds to do without a node that has failed twice with no checkpoint between. 0 keeps it in use."""
+    leave_slow_nodes: bool = True
+    """Move off a node whose worker stays slow, when the run would be faster without it."""
     warm_start: bool = True
     """Fork workers from a process on each node that has already imported PyTorch and DeepSpeed."""
     spot_notices: Literal["aws", "gcp", "azure"] | None = None

@@ -13,6 +13,9 @@ from elastic.config.section import Section
 from elastic.config.tracking import TrackingConfig
 from elastic.config.training import CheckpointConfig, EvalConfig, GuardConfig, TrainConfig
 
+_AUDIT_EVERY = 200
+"""An audit costs a pass or two, which is then about 1% of a run with only one pass in a step."""
+
 
 class RunConfig(Section):
     """Everything that defines a run."""
@@ -75,6 +78,13 @@ class RunConfig(Section):
         # A URI's options, such as ?region=..., stay at its end.
         path, mark, options = self.storage.partition("?") if "://" in self.storage else (self.storage, "", "")
         return f"{path.rstrip('/')}/{self.name}{mark}{options}"
+
+    @property
+    def audit_every(self) -> int:
+        """0 if there are no audits."""
+        if self.guard.audit_every is not None:
+            return self.guard.audit_every
+        return _AUDIT_EVERY if self.train.exact else 0
 
     @property
     def zero_stage(self) -> int:

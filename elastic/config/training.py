@@ -148,7 +148,7 @@ class CheckpointConfig(Section):
 
 
 class GuardConfig(Section):
-    """What to do when training diverges. An update with a non-finite gradient is always skipped."""
+    """Divergence and wrong arithmetic. An update with a non-finite gradient is always skipped."""
 
     max_rollbacks: NonNegativeInt = 0
     """How many times to rewind to a sound checkpoint and skip the offending batches. 0 turns rollback off."""
@@ -160,3 +160,9 @@ class GuardConfig(Section):
     """How many recent healthy losses the median is taken over."""
     max_skips: PositiveInt = 20
     """Skipped updates in a row that count as divergence. With no rollback left, the run fails."""
+    audit_every: NonNegativeInt | None = None
+    """Steps between audits, in which the workers compute one micro-batch each and compare. 0 turns them off.
+    The default is 200 with `train.exact`, and otherwise off."""
+    audit_tolerance: float | None = Field(default=None, gt=0, lt=1)
+    """How far two workers' losses and gradients may differ, as a ratio, where bits cannot be compared. The
+    default is 0.001 in fp32 and 0.05 in 16 bits."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from elastic.runs.events import AttemptBegan, AttemptEnded, Reason, Restored, RunEnded
 from elastic.runs.history import History
-from elastic.runs.progress import Progress
+from elastic.runs.progress import Progress, Straggler
 
 
 class AttemptStatus(BaseModel):
@@ -32,6 +32,8 @@ class AttemptStatus(BaseModel):
     """What this restart cost: steps that the attempt before had done past `start_step`."""
     seconds_lost: float
     """From the last step of the attempt before to this one's first, and the time of the lost steps."""
+    stragglers: list[Straggler] = []
+    """Its ranks that stayed slow."""
 
 
 class TimeSpent(BaseModel):
@@ -43,7 +45,7 @@ class TimeSpent(BaseModel):
     saving: float = 0.0
     """Only while it held training up."""
     lost: float = 0.0
-    """Steps that were undone or done again, at their attempt's mean step time."""
+    """Steps that were undone or done again, at their attempt's mean step time, and waits for stragglers."""
     starting: float = 0.0
     """From the beginning of the first attempt to its first step."""
     recovering: float = 0.0
@@ -159,6 +161,7 @@ class Ledger:
                     ended=life.ended.time if life.ended else None if life.live else life.last_seen,
                     steps_lost=steps_lost,
                     seconds_lost=seconds_lost,
+                    stragglers=life.progress.stragglers if life.progress else [],
                 )
             )
         return attempts, spent
@@ -173,7 +176,9 @@ class Ledger:
 def _add_training(spent: TimeSpent, life: _Life, horizon: float) -> None:
     """From the beginning of its first step to the end of its last."""
     if own := life.progress:
-        lost = life.step_time * max(0, own.step - max(own.start_step, horizon))
+        undone = life.step_time * max(0, own.step - max(own.start_step, horizon))
+        waited = min(sum(one.seconds_lost for one in own.stragglers), own.step_seconds)
+        lost = undone + (waited * (1 - undone / own.step_seconds) if waited else 0)
         spent.lost += lost
         spent.training += max(0.0, own.step_seconds - lost)
         spent.evaluating += own.eval_seconds

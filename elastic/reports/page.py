@@ -61,6 +61,7 @@ def render_report(run: Run) -> str:
         best_eval_loss=status.best_eval_loss,
         curves=curves,
         charts=charts,
+        stragglers=[(one.attempt, rank) for one in status.attempts for rank in one.stragglers],
         kept=kept,
         generations=_generations(curves),
         described=described,

@@ -10,7 +10,7 @@ from elastic.runs.events import Amended, Amendment, AttemptBegan, Change, Extend
 from elastic.runs.history import History
 from elastic.runs.holders import Holder
 from elastic.runs.lease import lease_holder, lease_trouble
-from elastic.runs.progress import Copying, iter_progress, read_initial_score, read_waiting
+from elastic.runs.progress import Copying, Straggler, iter_progress, read_initial_score, read_waiting
 from elastic.runs.run import Run
 
 __all__ = ["AttemptStatus", "RunStatus", "StatusReader", "TimeSpent", "read_status"]
@@ -54,6 +54,8 @@ class RunStatus(BaseModel):
     driver: str | None
     workers: list[Worker]
     """Those at work now."""
+    stragglers: list[Straggler] = []
+    """The ranks of the last attempt that are slow, or were when it ended."""
     attempts: list[AttemptStatus]
     amendments: list[AmendmentStatus] = []
     """By step. Those past `step` act when the run comes to them again."""
@@ -154,6 +156,7 @@ class StatusReader:
             workers=restored.workers
             if restored and restored.attempt == history.last_attempt and training
             else [],
+            stragglers=[one for one in current.stragglers if one.until_step is None] if current else [],
             attempts=attempts,
             amendments=[AmendmentStatus(**one.model_dump(exclude={"data"})) for one in history.course],
             goodput=spent.training / spent.total if spent.total else 0.0,

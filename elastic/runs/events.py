@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from elastic.encoding import escape_stray_bytes
+from elastic.runs.audits import Mismatch
 from elastic.runs.formats import Count, UnixTime
 
 Reason = Literal[
@@ -20,6 +21,8 @@ Reason = Literal[
     "error",
     "rollback",
     "amend",
+    "slow",
+    "corruption",
 ]
 """Why an attempt began."""
 Origin = Literal["fork", "import"]
@@ -162,6 +165,8 @@ class Rewound(_Event):
     skip: list[int] = []
     automatic: bool = False
     cause: str = ""
+    mismatch: Mismatch | None = None
+    """Set when the cause is a failed audit."""
 
 
 class Held(_Event):

@@ -220,7 +220,12 @@ class History:
 
     @property
     def rollbacks(self) -> int:
-        return sum(rewind.automatic for rewind in self.rewinds)
+        return sum(rewind.automatic and not rewind.mismatch for rewind in self.rewinds)
+
+    @property
+    def wrong_nodes(self) -> set[str]:
+        """Those that an audit has shown to compute wrongly."""
+        return {node for rewind in self.rewinds if rewind.mismatch for node in rewind.mismatch.culprits}
 
     @cached_property
     def damaged(self) -> dict[str, str]:

@@ -38,6 +38,34 @@ class Copying(BaseModel):
     """Why not after every step."""
 
 
+class Straggler(BaseModel):
+    """A rank that has stayed slow."""
+
+    rank: Count
+    node_id: str
+    slowdown: Amount
+    """Its compute time for each token, over that of the usual rank."""
+    since_step: Count
+    until_step: Count | None = None
+    """Set once it is back at the usual pace."""
+    seconds_lost: Amount
+    """For which the others have waited."""
+
+    @property
+    def steps(self) -> str:
+        return (
+            f"from {self.since_step}"
+            if self.until_step is None
+            else f"{self.since_step} to {self.until_step}"
+        )
+
+    def __str__(self) -> str:
+        who = f"rank {self.rank} on node {self.node_id[:8]}"
+        if self.until_step is not None:
+            return f"{who} was slow from step {self.since_step} to step {self.until_step}"
+        return f"{who} is slow: it takes {self.slowdown:.1f} times as long, since step {self.since_step}"
+
+
 class Progress(Stored):
     """Each attempt has a file of its own, so one that has been replaced cannot hide its successor."""
 
@@ -62,6 +90,7 @@ class Progress(Stored):
     eval_seconds: Amount = 0.0
     save_seconds: Amount = 0.0
     """These three are sums over the attempt."""
+    stragglers: list[Straggler] = Field(default_factory=list)
     training_began: UnixTime | None = None
     """When its first step began."""
     last_step_ended: UnixTime | None = None

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from elastic.encoding import escape_stray_bytes
 from elastic.errors import DamagedRunError, ElasticError
 from elastic.runs.formats import finite
-from elastic.runs.progress import Copying, Notice, Progress, write_progress
+from elastic.runs.progress import Copying, Notice, Progress, Straggler, write_progress
 from elastic.runs.run import Run
 from elastic.runs.segments import Row, Segment, list_segments, merge_segments, write_segment
 
@@ -91,6 +91,10 @@ class Recorder:
     def copying(self, copying: Copying) -> None:
         with self._state_lock:
             self._progress.copying = copying
+
+    def stragglers(self, stragglers: list[Straggler]) -> None:
+        with self._state_lock:
+            self._progress.stragglers = stragglers
 
     def notice(self, text: str, level: Literal["info", "warning"] = "info") -> None:
         with self._state_lock:

@@ -19,7 +19,11 @@ Kind = Literal[
     "kill_in_recovery",
     "kill_in_copy",
     "kill_two_nodes",
+    "slow_worker",
+    "wrong_arithmetic",
 ]
+DEFECTS: tuple[Kind, ...] = ("slow_worker", "wrong_arithmetic")
+"""These last from their step on, and nothing tells the run of them."""
 _SHORT_NAMES: dict[str, Kind] = {"kill": "kill_worker", "pause": "stop"}
 
 
@@ -27,7 +31,7 @@ _SHORT_NAMES: dict[str, Kind] = {"kill": "kill_worker", "pause": "stop"}
 class Fault:
     """Strikes as `rank` reaches `phase` of `step`.
 
-    With no cluster there are two kinds: `kill` sends the worker SIGKILL, and `pause` has all save and return.
+    With no cluster there are the defects, `kill` for a SIGKILL, and `pause` to have all save and return.
     """
 
     action: Kind | Literal["kill", "pause"]
@@ -35,6 +39,8 @@ class Fault:
     phase: Phase = "step"
     rank: int = 0
     """In a drill: whose process or node, modulo the number of workers."""
+    slowdown: float = 10
+    """How many times as long a slow worker takes."""
 
     @property
     def kind(self) -> Kind:

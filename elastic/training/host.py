@@ -12,6 +12,7 @@ Phase = Literal[
     "reference",
     "restore",
     "step",
+    "audit",
     "evaluate",
     "snapshot",
     "wait_for_save",
@@ -34,7 +35,7 @@ Phase = Literal[
 class Outcome:
     """How an attempt ended when nothing failed. All up to `step` is durable, unless it was handed over."""
 
-    kind: Literal["finished", "paused", "rolled_back", "handed_over", "amended"]
+    kind: Literal["finished", "paused", "rolled_back", "corrupted", "handed_over", "amended"]
     step: int
     detail: str = ""
 
@@ -63,6 +64,9 @@ class Host(Protocol):
 
         The host decides what to keep.
         """
+
+    def report_slow(self, slowdowns: Mapping[int, float]) -> None:
+        """From rank 0: the ranks that stay slow, and how many times as long they take. It must not block."""
 
     def reached(self, phase: Phase, step: int) -> None:
         """A sign of life, as a phase begins. It must not block."""

@@ -10,11 +10,14 @@ from typing import Any
 from elastic.ranks import Ranks
 from elastic.runs.events import Rewound
 from elastic.runs.recorder import Recorder
+from elastic.training.audit.auditor import Auditor
+from elastic.training.audit.verdict import MismatchError
 from elastic.training.callbacks import CallbackRunner
 from elastic.training.host import Host, Outcome
 from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Divergence, Guard
 from elastic.training.policy.scores import Scoreboard, Verdict
+from elastic.training.policy.stragglers import PaceReport
 from elastic.training.policy.timeline import Timeline
 from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.step.evaluation import Score
@@ -31,6 +34,8 @@ class Loop:
     timeline: Timeline
     cadence: Cadence
     stepper: Stepper
+    audits: Auditor
+    pace: PaceReport
     around_step: Callable[[int], AbstractContextManager[None]]
     """Entered for each step's training, as the profiler is."""
     utilisation: Utilisation
@@ -40,6 +45,7 @@ class Loop:
     patience: int | None
     guard: Guard
     record_rollback: Callable[[Divergence], Rewound]
+    record_mismatch: Callable[[MismatchError], Rewound]
     checkpointer: Checkpointer
     callbacks: CallbackRunner
     recorder: Recorder | None
@@ -47,6 +53,14 @@ class Loop:
 
     def run(self, step: int) -> Outcome:
         """Go on from the end of `step`."""
+        try:
+            return self._run(step)
+        except MismatchError as mismatch:
+            rewound = self._go_back(mismatch.step, partial(self.record_mismatch, mismatch))
+            self._warn(f"{rewound.cause}; going back to step {rewound.step}, which is known to be clean")
+            return Outcome("corrupted", rewound.step, rewound.cause)
+
+    def _run(self, step: int) -> Outcome:
         while not self._is_last(step):
             if step == self.timeline.stage_ends:
                 self.checkpointer.finish(step)
@@ -60,8 +74,11 @@ class Loop:
             self.callbacks.after_step()
             score, verdict = self._evaluate(step)
             pause = pause or (hand_over and not self.checkpointer.copies.are_made())
+            ends = self._is_last(step) or step == self.timeline.stage_ends
+            if pause or hand_over or ends:
+                self.audits.before_leaving(step)
             due = self.cadence.saves(step) or self.callbacks.wants_save or (time_to_save and not writing)
-            if due or verdict.enters_best or pause or self._is_last(step) or step == self.timeline.stage_ends:
+            if due or verdict.enters_best or pause or ends:
                 self._save(step, score, verdict)
             else:
                 self.checkpointer.pass_by(step, writing, must_copy=hand_over)
@@ -92,7 +109,7 @@ class Loop:
         if self.timeline.skips(step):
             result = self.stepper.skip(self._flags)
         else:
-            result = self.stepper.run(step, lr, self._flags)
+            result = self.audits.run(step, lr, self._flags)
         seconds = time.perf_counter() - began
         optional = {
             "amended": self.timeline.new_values(step),
@@ -101,6 +118,8 @@ class Loop:
             "losses": result.losses if len(result.losses or ()) > 1 else None,
             "mfu": self.utilisation.of(result.tokens, seconds),
             "peak_memory_bytes": result.peak_memory,
+            "audited": result.audited or None,
+            **self.pace.row(step, result.efforts),
         }
         self._record(
             step,
@@ -146,12 +165,16 @@ class Loop:
         return Outcome("paused" if pause else "handed_over", step)
 
     def _roll_back(self, step: int, divergence: Divergence) -> Outcome:
-        self.checkpointer.finish(step)
-        self.host.reached("rollback.decided", step)
-        rewound = self.ranks.by_leader(partial(self.record_rollback, divergence))
-        self.host.reached("rollback.recorded", step)
+        rewound = self._go_back(step, partial(self.record_rollback, divergence))
         self._warn(f"{rewound.cause}; going back to step {rewound.step}, to skip those batches")
         return Outcome("rolled_back", rewound.step, rewound.cause)
+
+    def _go_back(self, step: int, record: Callable[[], Rewound]) -> Rewound:
+        self.checkpointer.finish(step)
+        self.host.reached("rollback.decided", step)
+        rewound = self.ranks.by_leader(record)
+        self.host.reached("rollback.recorded", step)
+        return rewound
 
     def _record(self, step: int, **fields: Any) -> None:
         self.callbacks.record({"step": step, **fields})

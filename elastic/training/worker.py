@@ -16,6 +16,9 @@ from elastic.runs.recorder import Recorder
 from elastic.runs.run import Run
 from elastic.runs.writer import Writer
 from elastic.tasks.base import Task
+from elastic.training.audit.assembly import build_auditor
+from elastic.training.audit.going_back import record_mismatch
+from elastic.training.audit.trail import Trail
 from elastic.training.callbacks import CallbackRunner, Context
 from elastic.training.host import Host, Outcome
 from elastic.training.loop import Loop
@@ -23,6 +26,7 @@ from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Guard, GuardHistory
 from elastic.training.policy.rollback import record_rollback
 from elastic.training.policy.scores import Scoreboard, Standing
+from elastic.training.policy.stragglers import PaceReport
 from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.resume.copies import Copies
 from elastic.training.resume.crossing import Crossing
@@ -59,8 +63,9 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
     restorer = Restorer(
         config, state, prober, catalog, ranks, MemoryRestorer(state, run, host, ranks), crossing
     )
-    start = restorer.restore(ranks.by_leader(host.offer))
-    restorer.record(start, writer, host.node_id)
+    offer = ranks.by_leader(host.offer)
+    start = restorer.restore(offer)
+    nodes = restorer.record(start, writer, host.node_id)
     if not crossing.reaches(start.step):
         return Outcome("amended", start.step)
     history = ranks.by_leader(run.history)
@@ -71,6 +76,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
         config.checkpoint, run_state.part("standing", Standing), start.scores, config.eval.metric
     )
     guard = Guard(config.guard, run_state.part("guard", GuardHistory))
+    trail = Trail.resume(config.audit_every, run_state, offer.steps(but=start.damaged), history)
 
     warnings = [*(job.data.stand_ins if start.step else job.data.remarks()), *start.warnings]
     warnings += [] if start.step else doubts(config, timeline.total, job.steps_per_epoch)
@@ -93,6 +99,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
             state,
             run_state,
             guard,
+            trail,
             prober,
             cadence,
             config.checkpoint,
@@ -110,12 +117,15 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 score_start(
                     evaluate, partial(host.reached, "evaluate", start.step), run, start.step, recorder
                 )
+            stepper = Stepper(task, state, runner, inputs, ranks, before_update=checkpointer.settle)
             outcome = Loop(
                 host=host,
                 ranks=ranks,
                 timeline=timeline,
                 cadence=cadence,
-                stepper=Stepper(task, state, runner, inputs, ranks, before_update=checkpointer.settle),
+                stepper=stepper,
+                audits=build_auditor(config, state, stepper, trail, guard, ranks, nodes, host, recorder),
+                pace=PaceReport(nodes, recorder, host.report_slow),
                 around_step=_profiler(config.tracking, run, writer, ranks).around,
                 utilisation=_utilisation(task, state, ranks),
                 evaluate=evaluate,
@@ -123,6 +133,7 @@ def train_worker(job: Job, writer: Writer, host: Host) -> Outcome:
                 patience=config.eval.patience,
                 guard=guard,
                 record_rollback=partial(record_rollback, catalog, writer, config.guard),
+                record_mismatch=partial(record_mismatch, catalog, writer, trail, nodes),
                 checkpointer=checkpointer,
                 callbacks=callbacks,
                 recorder=recorder,

@@ -10,7 +10,7 @@ from typing import Any
 from elastic.checkpoint.catalog import Catalog
 from elastic.cluster.drill.comparison import Comparison, compare, compare_kept, default_tolerance
 from elastic.cluster.drill.schedule import draw_faults, steps_needed
-from elastic.cluster.drill.stage import DriverEndedError, Recovery, Stage
+from elastic.cluster.drill.stage import DriverEndedError, NotNoticedError, Recovery, Stage
 from elastic.cluster.driver.connection import local_gpus, share_of_cores, worker_environment
 from elastic.cluster.policy.sizes import worker_resources
 from elastic.config.schema import RunConfig
@@ -56,9 +56,13 @@ def drill(
     steps = steps or max(min(config.train.steps or _STEPS, _STEPS), steps_needed(faults, SAVE_EVERY))
     gpus = _visible_gpus(local_gpus(config.cluster))
     sizes = _sizes(config, nodes, len(gpus))
-    draw_faults(seed, faults, steps, SAVE_EVERY, sizes)  # Refuses too short a run before any work is done.
+    # It refuses too short a run before any work is done.
+    kinds = {fault.kind for fault in draw_faults(seed, faults, steps, SAVE_EVERY, sizes)}
+    audits = "wrong_arithmetic" in kinds
     storage = storage or str(folder.absolute())
-    calm, rough = (_variant(config, storage, name, steps, sizes) for name in ("undisturbed", "disturbed"))
+    calm, rough = (
+        _variant(config, storage, name, steps, sizes, audits) for name in ("undisturbed", "disturbed")
+    )
     model_type = str(config.model.config.get("model_type", ""))
     env = _OFFLINE | worker_environment(config.cluster, model_type) | share_of_cores(sizes[-1])
 
@@ -74,7 +78,7 @@ def drill(
         )
 
         on_stage(f"training them again under {len(schedule)} faults, drawn from seed {seed}")
-        driver = stage.driver(rough)
+        driver = stage.driver(rough, leave_slow_nodes="slow_worker" in kinds)
         driver.gate().close(schedule[0].step)
         driver.start(warm=True)
         try:
@@ -86,6 +90,9 @@ def drill(
                 raise DriverEndedError(driver.last_words())
         except DriverEndedError as error:
             report.problems.append(f"the disturbed run did not finish as the undisturbed one did: {error}")
+            return report
+        except NotNoticedError as error:
+            report.problems.append(str(error))
             return report
 
     digests = (_digest(calm), _digest(rough))
@@ -128,7 +135,7 @@ def _sizes(config: RunConfig, nodes: int | None, gpus: int) -> range:
     return range(config.cluster.min_workers if config.cluster.min_workers <= nodes else 1, nodes + 1)
 
 
-def _variant(config: RunConfig, storage: str, name: str, steps: int, sizes: range) -> RunConfig:
+def _variant(config: RunConfig, storage: str, name: str, steps: int, sizes: range, audits: bool) -> RunConfig:
     values = config.as_given()
     if remote := next(_uris(values["data"]), None):
         raise ConfigError(
@@ -150,6 +157,7 @@ def _variant(config: RunConfig, storage: str, name: str, steps: int, sizes: rang
     values["checkpoint"] |= {"every": SAVE_EVERY, "keep_last": max(3, config.checkpoint.keep_last)}
     if config.checkpoint.copy_every != "never":
         values["checkpoint"]["copy_every"] = 1
+    values["guard"]["audit_every"] = SAVE_EVERY if audits else config.guard.audit_every
     values["cluster"] |= {
         "min_workers": sizes[0],
         "max_workers": sizes[-1],

@@ -1,6 +1,8 @@
 """Which faults strike when. A seed decides it all."""
 
+import math
 import random
+from itertools import accumulate
 from typing import get_args
 
 from elastic.errors import ConfigError
@@ -14,6 +16,8 @@ TAKE_A_NODE: tuple[Kind, ...] = ("kill_node", "drain", "partition", "kill_two", 
 
 _SPACING = 3
 """A drain or a growth finishes the step that it interrupts, and both may follow one fault."""
+SLOW_STEPS = 32
+"""For which a worker is slowed: a run does not act on a passing disturbance."""
 
 
 def first_step(save_every: int) -> int:
@@ -22,7 +26,8 @@ def first_step(save_every: int) -> int:
 
 
 def steps_needed(faults: int, save_every: int) -> int:
-    return first_step(save_every) + _SPACING * faults
+    slow_workers = math.ceil(max(0, faults - len(BASIC_KINDS)) / len(KINDS))
+    return first_step(save_every) + _SPACING * faults + SLOW_STEPS * slow_workers
 
 
 def draw_faults(seed: int, count: int, steps: int, save_every: int, nodes: range) -> list[Fault]:
@@ -39,9 +44,11 @@ def draw_faults(seed: int, count: int, steps: int, save_every: int, nodes: range
     kinds = _feasible(kinds, count, nodes)
     slack = steps - steps_needed(count, save_every)
     delays = sorted(rng.randint(0, slack) for _ in kinds)
+    lengths = (_SPACING + SLOW_STEPS * (kind == "slow_worker") for kind in kinds)
+    earliest = accumulate(lengths, initial=first_step(save_every))
     return [
-        Fault(kind, first_step(save_every) + _SPACING * index + delay, rank=rng.randrange(nodes[-1]))
-        for index, (kind, delay) in enumerate(zip(kinds, delays, strict=True))
+        Fault(kind, step + delay, rank=rng.randrange(nodes[-1]))
+        for kind, step, delay in zip(kinds, earliest, delays, strict=False)
     ]
 
 

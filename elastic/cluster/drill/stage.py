@@ -16,12 +16,12 @@ import psutil
 
 from elastic.checkpoint.catalog import Catalog, Checkpoint
 from elastic.cluster.drill.damage import damage_checkpoint, damage_copies
-from elastic.cluster.drill.schedule import TAKE_A_NODE
+from elastic.cluster.drill.schedule import SLOW_STEPS, TAKE_A_NODE
 from elastic.cluster.embedded.cluster import LocalCluster, LocalNode
 from elastic.cluster.policy.sizes import largest_size, passes
 from elastic.cluster.warm import launcher
 from elastic.cluster.warm.pool import POOL_VARIABLE
-from elastic.cluster.worker.gates import GATES_VARIABLE, Arrival, Gate
+from elastic.cluster.worker.gates import GATES_VARIABLE, Arrival, Gate, set_defect
 from elastic.cluster.worker.shipping import PACKAGE
 from elastic.config.schema import RunConfig
 from elastic.errors import TrainingFailedError
@@ -29,14 +29,19 @@ from elastic.runs.events import AttemptBegan, Restored
 from elastic.runs.metrics import read_metrics
 from elastic.runs.progress import read_waiting
 from elastic.runs.run import Run
-from elastic.training.faults import Fault
+from elastic.training.faults import DEFECTS, Fault
 
 T = TypeVar("T")
 _GROWTH_SECONDS = 300
+_MOVE_SECONDS = 60
 
 
 class DriverEndedError(TrainingFailedError):
     """The driver exited while more was expected of it."""
+
+
+class NotNoticedError(TrainingFailedError):
+    """The run did not act on a bad machine."""
 
 
 class DriverProcess:
@@ -54,6 +59,9 @@ class DriverProcess:
 
     def gate(self, phase: str = "step") -> Gate:
         return Gate(self._folder, phase)
+
+    def set_defect(self, node_id: str, fault: Fault | None) -> None:
+        set_defect(self._folder, node_id, fault)
 
     def start(self, *overrides: str, warm: bool = False) -> Self:
         """With `warm`, the driver too is forked from the cluster's fork server, which saves its imports."""
@@ -147,9 +155,11 @@ class Stage:
         for driver in self._drivers:
             driver.kill()
 
-    def driver(self, config: RunConfig) -> DriverProcess:
+    def driver(self, config: RunConfig, *, leave_slow_nodes: bool = False) -> DriverProcess:
         # The faults are ours and not the nodes', so a node that is struck twice stays in the run.
-        cluster = config.cluster.model_copy(update={"avoid_node_for": 0.0})
+        cluster = config.cluster.model_copy(
+            update={"avoid_node_for": 0.0, "leave_slow_nodes": leave_slow_nodes}
+        )
         config = config.model_copy(update={"cluster": cluster})
         self._drivers.append(DriverProcess(config, self._folder, self.cluster.environment))
         return self._drivers[-1]
@@ -211,7 +221,7 @@ class Stage:
             if len(self.nodes) < driver.config.cluster.min_workers:
                 self.add_node()
         # A node that would make no step faster is kept as a spare.
-        restarts = fault.kind != "add_node"
+        restarts = fault.kind not in ("add_node", *DEFECTS)
         after = self.hold(driver, victim.step, victim.attempt if restarts else 0)
         return _account(driver.run, fault, before, after, began)
 
@@ -245,6 +255,10 @@ class Stage:
                     self.remove_node(one)
                 if len(both) > 1:
                     self.add_node()
+            case "slow_worker":
+                self._slow_down(driver, fault, held, victim)
+            case "wrong_arithmetic":
+                self._spoil(driver, fault, victim)
             case "freeze":
                 psutil.Process(victim.pid).suspend()
                 driver.gate().close(victim.step, victim.attempt)
@@ -263,6 +277,38 @@ class Stage:
                 driver.signal(signal.SIGTERM)
                 driver.wait()
                 driver.start(warm=True)
+
+    def _slow_down(self, driver: DriverProcess, fault: Fault, held: list[Arrival], victim: Arrival) -> None:
+        """A node that the run can do without is replaced once the run has left it. Any other is mended."""
+        cluster = driver.config.cluster
+        driver.set_defect(victim.node_id, fault)
+        driver.gate().close(victim.step + SLOW_STEPS)
+        after = driver.until(driver.gate().held)
+        if cluster.leave_slow_nodes and len(held) > 1 and len(self.nodes) > cluster.min_workers:
+            deadline = time.monotonic() + _MOVE_SECONDS
+            while any(one.node_id == victim.node_id for one in after):
+                if time.monotonic() > deadline:
+                    raise NotNoticedError(f"the run stayed on the node of rank {victim.rank}, which is slow")
+                time.sleep(0.05)
+                after = driver.until(driver.gate().held)
+            self._replace(victim)
+        driver.set_defect(victim.node_id, None)
+
+    def _spoil(self, driver: DriverProcess, fault: Fault, victim: Arrival) -> None:
+        """The node is replaced once an audit has named it."""
+        driver.set_defect(victim.node_id, fault)
+        driver.gate().close(after_attempt=victim.attempt)
+        driver.until(lambda: driver.run.history().last_attempt > victim.attempt)
+        if victim.node_id not in driver.run.history().wrong_nodes:
+            raise NotNoticedError(f"no audit named the node of rank {victim.rank}, which computes wrongly")
+        last = driver.until(driver.gate().held)
+        self._replace(victim)
+        if any(one.node_id == victim.node_id for one in last):  # It was needed to reach the minimum.
+            driver.until(lambda: driver.run.history().last_attempt > last[0].attempt)
+
+    def _replace(self, victim: Arrival) -> None:
+        self.remove_node(self.cluster.node(victim.node_id))
+        self.add_node()
 
     @staticmethod
     def _waits(driver: DriverProcess) -> bool:

@@ -20,6 +20,7 @@ from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.census import Census
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
+from elastic.cluster.policy.bad_nodes import SlowNodes, WrongNodes
 from elastic.cluster.policy.retries import Retries
 from elastic.cluster.policy.sizes import Growth, largest_size
 from elastic.cluster.policy.strikes import Strikes
@@ -66,6 +67,8 @@ def supervise(
             mark=mark,
             strikes=strikes,
             growth=Growth(cluster.grow_after, micro_batches),
+            slow_nodes=SlowNodes(strikes, micro_batches),
+            wrong_nodes=WrongNodes(strikes),
             retries=Retries(config, durable_step=0),
             stop=stop,
             steering=steering,

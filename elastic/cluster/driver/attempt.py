@@ -15,6 +15,7 @@ from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.fleet import Fleet
+from elastic.cluster.policy.bad_nodes import SlowNodes
 from elastic.cluster.policy.blame import awaited_ranks, rank_to_blame
 from elastic.cluster.policy.hangs import Hang
 from elastic.cluster.policy.retries import Failure, root_cause
@@ -52,6 +53,7 @@ class Attempt:
     dashboard: Dashboard
     cluster: ClusterConfig
     growth: Growth
+    slow_nodes: SlowNodes
     stop: StopRequests
     steering: Steering
     lease: Lease
@@ -129,12 +131,24 @@ class Attempt:
     def _plan_ahead(self, now: float) -> None:
         self.fleet.survey()
         self._notice_drain()
+        if self._planned is None and self.cluster.leave_slow_nodes:
+            self._notice_slow(now)
         if self._planned is None and any(
             heartbeat.phase != "start" for heartbeat in self.group.heartbeats.values()
         ):
             possible = len(self.fleet.placement(running=True))
             if self.growth.is_due(now, len(self.nodes), possible):
                 self._planned = ("grow", f"there is room for {possible} workers")
+
+    def _notice_slow(self, now: float) -> None:
+        slowdowns = dict(leader.slow) if (leader := self.group.heartbeats.get(0)) else {}
+        nodes = [worker.node_id for worker in self.group.workers]
+        if slowdowns and (
+            leaving := self.slow_nodes.leave(now, slowdowns, nodes, self.fleet.placement_without)
+        ):
+            rank = max(slowdowns, key=slowdowns.__getitem__)
+            pace = f"rank {rank} took {slowdowns[rank]:.1f} times the usual time"
+            self._planned = ("slow", f"{pace}, and the run is faster without {self._names(leaving)}")
 
     def _notice_drain(self) -> None:
         if draining := self.fleet.draining(self.nodes):

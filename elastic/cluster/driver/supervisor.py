@@ -21,6 +21,7 @@ from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
+from elastic.cluster.policy.bad_nodes import SlowNodes, WrongNodes
 from elastic.cluster.policy.retries import OF_MACHINES, Failure, Retries
 from elastic.cluster.policy.sizes import Growth, largest_size
 from elastic.cluster.policy.strikes import Strikes
@@ -34,6 +35,7 @@ from elastic.errors import (
     ElasticError,
     LeaseLostError,
     StorageError,
+    TrainingFailedError,
 )
 from elastic.operations.steering.memory import lower_micro_batch
 from elastic.runs.course import described
@@ -61,6 +63,8 @@ class Supervisor:
     mark: StorageMark
     strikes: Strikes
     growth: Growth
+    slow_nodes: SlowNodes
+    wrong_nodes: WrongNodes
     retries: Retries
     stop: StopRequests
     steering: Steering
@@ -77,6 +81,7 @@ class Supervisor:
         try:
             self.retries.note_progress(self._persist(self.train_run.keeper.durable_step))
             self._persist(self.mark.place)
+            self.wrong_nodes.remember(self._persist(self.driver.run.history).wrong_nodes)
             ended = self._attempts()
             self._say(None)
             self.train_run.keeper.close()
@@ -100,6 +105,10 @@ class Supervisor:
                 self.retries.note_rollback(outcome.step)
                 self.strikes.note_progress()
                 reason, detail = "rollback", outcome.detail
+            elif outcome and outcome.kind == "corrupted":
+                self.retries.note_rollback(outcome.step)
+                self._answer_mismatch()
+                reason, detail = "corruption", outcome.detail
             elif failure and self._lowers_micro_batch(failure):
                 reason = "amend"
             elif failure and not _is_preemption(ending):
@@ -114,7 +123,9 @@ class Supervisor:
             if reason == "amend":
                 job = self.driver.job
                 detail = described(job.course.amendments[job.stage - 1]) if job.stage else ""
-            self.dashboard.show("RESIZING" if reason in ("grow", "preempted") else "RESTARTING", detail)
+            self.dashboard.show(
+                "RESIZING" if reason in ("grow", "preempted", "slow") else "RESTARTING", detail
+            )
         step = self._persist(self.train_run.keeper.durable_step)
         return RunEnded(state="stopped", step=step, detail=f"stopped by {self.stop.cause}")
 
@@ -128,6 +139,7 @@ class Supervisor:
             config = self.driver.job.config
             self.fleet.share_out(config.train.micro_batches)
             self.growth.share_out(config.train.micro_batches)
+            self.slow_nodes.share_out(config.train.micro_batches)
             self.retries.note_config(config)
 
     def _lowers_micro_batch(self, failure: Failure) -> bool:
@@ -174,6 +186,7 @@ class Supervisor:
             self.dashboard,
             job.config.cluster,
             self.growth,
+            self.slow_nodes,
             self.stop,
             self.steering,
             self.driver.lease,
@@ -217,6 +230,19 @@ class Supervisor:
                 self._say(self.fleet.shortfall())
             self.agents.await_answer(0.25)
         return self.fleet.placement() if self._unsaved and not self.stop.at_once else []
+
+    def _answer_mismatch(self) -> None:
+        rewound, fleet = self._persist(self.driver.run.history).rewinds[-1], self.fleet
+        assert rewound.mismatch
+        if not self.wrong_nodes.note(
+            rewound.mismatch, rewound.step, fleet.placement_without, fleet.with_capacity()
+        ):
+            raise TrainingFailedError(
+                f"{rewound.cause}\nAudits keep failing, and no node can be left out to stop that. The run is "
+                f"clean at step {rewound.step}. Replace the machine, or hide its bad GPU with "
+                "CUDA_VISIBLE_DEVICES, and run the same command. If the task itself gives other results on "
+                "other ranks, set guard.audit_every=0."
+            )
 
     def _mended(self, failure: Failure) -> Failure:
         """Damaged tokens end the run only if they cannot be made again. They count as a fault of storage."""

@@ -6,7 +6,7 @@ itself, from Ray's census and the answers of its own agents.
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from elastic.checkpoint.memory.twins import survives
 from elastic.cluster.nodes.agents import Agents
@@ -53,6 +53,13 @@ class Fleet:
         """Where the workers would go. While `running`, ours are part of what Ray counts as in use."""
         return self._place(self._agents.answering(), running)
 
+    def placement_without(self, leaving: Collection[str]) -> list[str]:
+        """The same without these nodes, or any that is shunned."""
+        return self._place(self._agents.answering() - self._shunned() - set(leaving), running=True)
+
+    def with_capacity(self) -> list[str]:
+        return [at for at in self._nodes if self._capacity(at)]
+
     def barrier_node(self, nodes: Sequence[str]) -> str:
         """Ray starts nothing new on a draining node, though a driver there may have minutes left."""
         return nodes[0] if self._census.home in self._draining else self._census.home
@@ -71,7 +78,12 @@ class Fleet:
     def attainable(self) -> int:
         """The workers to ask the autoscaler for. It starts no node for a request beyond its limits."""
         largest, limits = largest_size(self._cluster, self._micro_batches), self._census.limits()
-        return min(largest, slots(limits, self.worker) or largest)
+        # It counts the nodes that we shun as ours to use, so that much more brings others in their place.
+        shunned = [
+            one for one in self._nodes.values() if self._strikes.is_shunned(one.node_id, time.monotonic())
+        ]
+        wanted = largest + sum(slots(one.resources, self.worker) for one in shunned)
+        return min(wanted, slots(limits, self.worker) or wanted)
 
     def hold(self, nodes: Sequence[str]) -> None:
         self._held = Counter(nodes)
@@ -91,9 +103,10 @@ class Fleet:
         return self._nodes[node_id].name if node_id in self._nodes else f"node {node_id[:8]}"
 
     def shortfall(self) -> str:
-        room = sum(self._room(at) for at in self._agents.answering() - self._draining)
+        room = sum(self._room(at) for at in self._agents.answering() - self._draining - self._strikes.barred)
         needs = ", ".join(f"{amount:g} {name}" for name, amount in self.worker.items())
-        notes = [*self._agents.problems().values()]
+        notes = [f"{self.name(at)} computes wrongly" for at in self._strikes.barred & self._nodes.keys()]
+        notes += self._agents.problems().values()
         notes += [
             f"{self.name(at)} is starting, or fetching the base model" for at in self._agents.arriving()
         ]
@@ -105,6 +118,9 @@ class Fleet:
     def _capacity(self, node_id: str) -> int:
         """Workers that would fit if nothing else ran there."""
         return slots(self._nodes[node_id].resources, self.worker)
+
+    def _shunned(self) -> set[str]:
+        return {at for at in self._nodes if self._strikes.is_shunned(at, time.monotonic())}
 
     def _free(self, node_id: str) -> int:
         return slots(self._nodes[node_id].free, self.worker)
@@ -124,7 +140,7 @@ class Fleet:
                 strikes.total[at],
                 strikes.is_shunned(at, now),
             )
-            for at in nodes - self._draining
+            for at in nodes - self._draining - strikes.barred
         ]
         return place(rooms, self._cluster, self._micro_batches)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from elastic.config.cluster import ClusterConfig
 
@@ -24,6 +24,8 @@ class Heartbeat:
     """The longest that this phase has lately taken."""
     timed: bool
     """Whether `slowest` can be trusted."""
+    slow: tuple[tuple[int, float], ...] = ()
+    """From rank 0: each rank that stays slow, and how many times as long it takes."""
 
 
 class PhaseTimer:
@@ -39,11 +41,15 @@ class PhaseTimer:
         return self._heartbeat
 
     def begin(self, now: float, phase: str, step: int) -> Heartbeat:
+        if phase == "audit":  # Part of a step, and held to its limit.
+            return self.beat()
         self.end(now)
         self._began = now
         recent = self._durations[phase]
         timed = len(recent) >= _RUNS_TO_TRUST.get(phase, _RECENT + 1)
-        self._heartbeat = Heartbeat(self._heartbeat.beats + 1, phase, step, max(recent, default=0.0), timed)
+        self._heartbeat = replace(
+            self.beat(), phase=phase, step=step, slowest=max(recent, default=0.0), timed=timed
+        )
         return self._heartbeat
 
     def end(self, now: float) -> None:
@@ -53,9 +59,11 @@ class PhaseTimer:
 
     def beat(self) -> Heartbeat:
         """Progress that is not a new phase of the training thread, such as that of a background save."""
-        old = self._heartbeat
-        self._heartbeat = Heartbeat(old.beats + 1, old.phase, old.step, old.slowest, old.timed)
+        self._heartbeat = replace(self._heartbeat, beats=self._heartbeat.beats + 1)
         return self._heartbeat
+
+    def note_slow(self, slowdowns: Mapping[int, float]) -> None:
+        self._heartbeat = replace(self._heartbeat, slow=tuple(slowdowns.items()))
 
 
 def allowance(heartbeat: Heartbeat | None, cluster: ClusterConfig) -> float:

@@ -7,8 +7,11 @@ import json
 import os
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
+
+from elastic.training.faults import Fault
 
 GATES_VARIABLE = "ELASTIC_GATES"
 """The folder of gates, in the driver's environment. Without it, workers never look for one."""
@@ -35,9 +38,7 @@ class Gate:
 
     def close(self, from_step: int = 0, after_attempt: int = 0) -> None:
         """Hold later attempts at this step or beyond, and let all else through."""
-        draft = self._path.with_name(f"{self._path.name}.draft")
-        draft.write_text(json.dumps([from_step, after_attempt]))
-        os.replace(draft, self._path)
+        _put(self._path, [from_step, after_attempt])
 
     def open(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -61,3 +62,20 @@ class Gate:
             arrivals.write(json.dumps(arrival) + "\n")
         while self.holds(arrival.attempt, arrival.step) and keep_waiting():
             time.sleep(_CHECK_SECONDS)
+
+
+def set_defect(folder: Path, node_id: str, fault: Fault | None) -> None:
+    """Every worker on that node has it from its next step on, in later attempts too. None mends the node."""
+    _put(folder / f"defect-{node_id}", fault and asdict(fault))
+
+
+def defect_of(folder: Path, node_id: str) -> Fault | None:
+    path = folder / f"defect-{node_id}"
+    fields = json.loads(path.read_text()) if path.exists() else None
+    return Fault(**fields) if fields else None
+
+
+def _put(path: Path, value: object) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(json.dumps(value))
+    os.replace(draft, path)

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +23,10 @@ from elastic.cluster.runtime import scratch_folder
 from elastic.cluster.worker import checkpoints
 from elastic.cluster.worker.backend import join_process_group
 from elastic.cluster.worker.failures import WorkerError, describe_exception
-from elastic.cluster.worker.gates import Arrival, Gate
+from elastic.cluster.worker.gates import Arrival, Gate, defect_of
 from elastic.cluster.worker.shipping import Shipment
 from elastic.runs.writer import Writer
+from elastic.training.defects import Defects
 from elastic.training.host import Outcome, Phase
 
 _pause, _handover = threading.Event(), threading.Event()
@@ -54,6 +56,7 @@ class RayHost:
         self._gates = Path(gates) if gates else None
         self._training_thread = threading.get_ident()
         self._timer = PhaseTimer()
+        self.defects = Defects()
         self._lock = threading.Lock()
 
     @property
@@ -72,10 +75,16 @@ class RayHost:
     def report(self, commit: Commit) -> None:
         checkpoints.report(commit)
 
+    def report_slow(self, slowdowns: Mapping[int, float]) -> None:
+        with self._lock:
+            self._timer.note_slow(slowdowns)
+
     def reached(self, phase: Phase, step: int) -> None:
         in_foreground = threading.get_ident() == self._training_thread
         if self._gates:
             self._pass_gate(self._gates, phase, step, in_foreground)
+            if phase == "step":
+                self.defects.follow(defect_of(self._gates, self.node_id))
         with self._lock:
             _publish(
                 self._timer.begin(time.monotonic(), phase, step) if in_foreground else self._timer.beat()
@@ -117,7 +126,8 @@ def run_worker(assignment: Assignment) -> Outcome:
         # Imported here, so that the driver, which imports this module, does not pay for DeepSpeed.
         from elastic.training.worker import train_worker
 
-        return train_worker(pickle.loads(assignment.job), assignment.writer, host)
+        with closing(host.defects):
+            return train_worker(pickle.loads(assignment.job), assignment.writer, host)
     except BaseException as error:
         failure = describe_exception(error, host.rank, host.step)
         print(failure.traceback, file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from elastic.ranks import Ranks
 from elastic.training.engine.adapter import Partition, skipped_its_step
 from elastic.training.engine.exchange import OrderedSum, handover
+from elastic.training.engine.stopwatch import Stopwatch
 
 Forward = Callable[[Callable[..., Any]], Tensor]
 """Given what to call the model through, returns a micro-batch's weighted loss."""
@@ -37,6 +38,10 @@ class Accumulator(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Publish the master weights and start a new sum."""
+
+    def discard(self) -> None:
+        """Start a new sum after `gradients`, with no update between."""
+        self.finish()
 
 
 class ZeroAccumulator(Accumulator):
@@ -123,11 +128,20 @@ class OrderedAccumulator(_HookedAccumulator):
     """Exact mode. The micro-batches' gradients are added in their order in the step."""
 
     def __init__(
-        self, module: nn.Module, partition: Partition, parameters: Sequence[nn.Parameter], ranks: Ranks
+        self,
+        module: nn.Module,
+        partition: Partition,
+        parameters: Sequence[nn.Parameter],
+        ranks: Ranks,
+        stopwatch: Stopwatch,
     ) -> None:
         super().__init__(module, partition, parameters)
         masters = partition.masters()
-        self._sum = OrderedSum([prod(master.shape) for master in masters], ranks, parameters[0].dtype)
+        sizes, all_to_all = (
+            [prod(one.shape) for one in masters],
+            stopwatch.leaving_out(dist.all_to_all_single),
+        )
+        self._sum = OrderedSum(sizes, ranks, parameters[0].dtype, all_to_all)
         self._lengths, self._device = [len(master.data) for master in masters], masters[0].data.device
         self._handover = None
         if ranks.size > 1 and not partition.cuts_evenly:
@@ -149,5 +163,8 @@ class OrderedAccumulator(_HookedAccumulator):
         return list(flat.to(self._device).split(self._lengths))
 
     def finish(self) -> None:
-        self._sum.flat.zero_()
+        self.discard()
         self._partition.publish()
+
+    def discard(self) -> None:
+        self._sum.flat.zero_()

@@ -235,6 +235,21 @@ def partition_of(engine: Any, parameters: Mapping[str, nn.Parameter]) -> Partiti
     return (_Replicated, _Flat, _Flat, _Even)[engine.zero_optimization_stage()](engine, parameters)
 
 
+def wrap_waits(engine: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Put `wrap` round each call in which a forward or backward pass can wait for other ranks."""
+    # DeepSpeed's own timers count these as compute, and wait for the device.
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    waits = [(engine, "allreduce_gradients")]
+    if stage == 3:
+        coordinator = optimizer.parameter_offload.get_param_coordinator()
+        waits += [(coordinator, "fetch_sub_module"), (coordinator, "reset_step")]
+        waits += [(optimizer, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads")]
+    elif stage > 0 and not isinstance(optimizer, BF16_Optimizer):
+        waits += [(optimizer, "reduce_ipg_grads")]
+    for owner, name in waits:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
 def skipped_its_step(engine: Any) -> bool:
     """Whether DeepSpeed saw an overflow in the last step, and so published nothing."""
     return not engine.was_step_applied()

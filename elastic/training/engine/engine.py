@@ -17,11 +17,12 @@ from elastic.training.engine.accumulation import (
     ReplicatedAccumulator,
     ZeroAccumulator,
 )
-from elastic.training.engine.adapter import join_process_group, partition_of
+from elastic.training.engine.adapter import join_process_group, partition_of, wrap_waits
 from elastic.training.engine.graph_hooks import keep_zero_out_of_the_graph
 from elastic.training.engine.saved_weights import saving_weights_by_reference
 from elastic.training.engine.settings import deepspeed_settings
 from elastic.training.engine.shards import empty_shards
+from elastic.training.engine.stopwatch import Stopwatch
 from elastic.training.setup.model import DTYPES
 
 
@@ -49,9 +50,13 @@ class Engine:
             keep_zero_out_of_the_graph(self.module)
         self._partition = partition_of(engine, parameters)
         self.masters = self._partition.masters()
+        self.stopwatch = Stopwatch(device)
+        wrap_waits(engine, self.stopwatch.leaving_out)
         self.accumulator: Accumulator
         if config.train.exact or (task.skips_parameters and config.zero_stage > 0):
-            self.accumulator = OrderedAccumulator(self.module, self._partition, trainable, ranks)
+            self.accumulator = OrderedAccumulator(
+                self.module, self._partition, trainable, ranks, self.stopwatch
+            )
         elif config.zero_stage == 0 and dtype != torch.float32:
             self.accumulator = ReplicatedAccumulator(self.module, self._partition, trainable, ranks)
         else:

@@ -22,8 +22,14 @@ BUCKET_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
 class OrderedSum:
     """This rank's even share of the sum. In each pass, `take` the gradients that come, then `flush`."""
 
-    def __init__(self, sizes: Sequence[int], ranks: Ranks, dtype: torch.dtype) -> None:
-        self._ranks, self._sizes = ranks, sizes
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        ranks: Ranks,
+        dtype: torch.dtype,
+        all_to_all: Callable[[Tensor, Tensor], object] = dist.all_to_all_single,
+    ) -> None:
+        self._ranks, self._sizes, self._all_to_all = ranks, sizes, all_to_all
         self._zeros = torch.zeros(ranks.size, dtype=dtype, device=ranks.device)
         self._buckets = _buckets(sizes, BUCKET_ELEMENTS[ranks.device.type])
         self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket}
@@ -62,7 +68,7 @@ class OrderedSum:
     def _exchange_next(self) -> None:
         outgoing = self._by_rank(self._sent)
         incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing)
+        self._all_to_all(incoming, outgoing)
         add_rows = add_rows_on_gpu if incoming.is_cuda else add_rows_on_cpu
         add_rows(self._totals[self._sent], incoming[: self.live])
         self._sent += 1

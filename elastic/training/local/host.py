@@ -13,7 +13,8 @@ from elastic.checkpoint.retention import Keeper
 from elastic.errors import ConfigError
 from elastic.runs.run import Run
 from elastic.runs.writer import Writer
-from elastic.training.faults import Fault
+from elastic.training.defects import Defects
+from elastic.training.faults import DEFECTS, Fault
 from elastic.training.host import Outcome, Phase
 from elastic.training.setup.job import Job
 
@@ -27,9 +28,10 @@ class LocalHost:
 
     def __init__(self, faults: Sequence[Fault] = ()) -> None:
         for fault in faults:
-            if fault.kind not in ("kill_worker", "stop"):
+            if fault.kind not in ("kill_worker", "stop", *DEFECTS):
                 raise ConfigError(f"the fault {fault.action} needs a cluster; here there are kill and pause")
         self._faults, self._pause = faults, False
+        self._defects = Defects()
 
     def wants_pause(self) -> bool:
         return self._pause
@@ -40,12 +42,18 @@ class LocalHost:
     def report(self, commit: Commit) -> None:
         """Told of each commit."""
 
+    def report_slow(self, slowdowns: Mapping[int, float]) -> None:
+        """Nothing here moves the workers."""
+
     def reached(self, phase: Phase, step: int) -> None:
         for fault in self._faults:
             if (fault.phase, fault.step) == (phase, step) and fault.rank == dist.get_rank():
                 if fault.kind == "kill_worker":
                     os.kill(os.getpid(), signal.SIGKILL)
-                self._pause = True
+                elif fault.kind == "stop":
+                    self._pause = True
+                else:
+                    self._defects.follow(fault)
 
 
 class _KeepingHost:
@@ -54,7 +62,7 @@ class _KeepingHost:
     def __init__(self, host: LocalHost, run: Run, writer: Writer) -> None:
         self.node_id, self.wants_pause = host.node_id, host.wants_pause
         self.memories, self.wants_handover = host.memories, host.wants_handover
-        self._host, self._writer = host, writer
+        self._host, self._writer, self.report_slow = host, writer, host.report_slow
         # On other ranks it never begins an attempt, and so does nothing.
         self.keeper = Keeper(run, host.reached)
 

@@ -35,10 +35,14 @@ class Guard:
     def __init__(self, config: GuardConfig, history: GuardHistory) -> None:
         self._config, self.history = config, history
 
+    @property
+    def rolls_back(self) -> bool:
+        return self._config.max_rollbacks > 0
+
     def observe(self, step: int, loss: float, updated: bool, source: int | None = None) -> Divergence | None:
         config, history = self._config, self.history
-        recent = history.recent.setdefault("mixed" if source is None else str(source), [])
-        if updated and not self._is_spike(loss, recent):
+        recent = history.recent.setdefault(_key(source), [])
+        if updated and not (self.rolls_back and self.is_spike(loss, source)):
             recent[:] = [*recent, loss][-config.window :]
             history.suspect_since, history.spikes, history.skips = None, 0, 0
             return None
@@ -59,13 +63,18 @@ class Guard:
         """The newest step that a rollback, or a rewind by hand, could need to go back to."""
         if self.history.suspect_since:
             return self.history.suspect_since - 1
-        return step - 1 if self._config.max_rollbacks else None
+        return step - 1 if self.rolls_back else None
 
-    def _is_spike(self, loss: float, recent: list[float]) -> bool:
-        if not self._config.max_rollbacks or len(recent) < _MIN_HISTORY:
+    def is_spike(self, loss: float, source: int | None) -> bool:
+        recent = self.history.recent.get(_key(source), [])
+        if len(recent) < _MIN_HISTORY:
             return False
         usual = median(recent)
         spread = median(abs(one - usual) for one in recent)
         return loss - usual > max(
             abs(usual) * (self._config.spike_ratio - 1), _DEVIATIONS * spread, _MIN_RISE
         )
+
+
+def _key(source: int | None) -> str:
+    return "mixed" if source is None else str(source)

@@ -10,6 +10,7 @@ from elastic.checkpoint.save import AsyncSaver
 from elastic.config.training import CheckpointConfig
 from elastic.runs.formats import finite
 from elastic.runs.writer import Writer
+from elastic.training.audit.trail import Trail
 from elastic.training.host import Host
 from elastic.training.policy.cadence import Cadence
 from elastic.training.policy.guard import Guard
@@ -28,6 +29,7 @@ class Checkpointer:
     state: TrainingState
     run_state: RunState
     guard: Guard
+    trail: Trail
     prober: Prober
     cadence: Cadence
     policy: CheckpointConfig
@@ -67,6 +69,7 @@ class Checkpointer:
                 keep_last=policy.keep_last,
                 keep_every=policy.keep_every,
                 sound_step=self.guard.sound_step(step),
+                clean_step=self.trail.clean_step,
             ),
             optimizer=state.scalars(),
             run_state=self.run_state.dump(),
@@ -78,6 +81,7 @@ class Checkpointer:
         """Wait for the save in flight, then copy the state. The rest happens in the background."""
         self.finish(step)
         self.host.reached("snapshot", step)
+        self.trail.saving(step)
         self._begin(self.contents(step, score, ranked))
 
     def begin_again(self, contents: Contents) -> None:

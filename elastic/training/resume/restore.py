@@ -103,8 +103,11 @@ class Restorer:
             checkpointer.begin_again(route.unsaved.record.contents)
             self.memory.read_newest(route)
 
-    def record(self, start: Start, writer: Writer, node_id: str) -> None:
-        """From here on, what earlier attempts did past the start is no longer the run."""
+    def record(self, start: Start, writer: Writer, node_id: str) -> list[str]:
+        """From here on, what earlier attempts did past the start is no longer the run.
+
+        Returns each rank's node.
+        """
         workers = self.ranks.gather(Worker(rank=self.ranks.rank, pid=os.getpid(), node_id=node_id))
         restored = Restored(
             attempt=writer.attempt,
@@ -121,6 +124,7 @@ class Restorer:
             self.catalog.run.append(restored, writer.generation)
 
         self.ranks.by_leader(append)
+        return [worker.node_id for worker in workers]
 
     def _from_memory(self, offer: Offer) -> Start | None:
         """Not while the newest checkpoint is known to be damaged: going back is what makes it again."""

@@ -31,6 +31,11 @@ class Pass:
     filler: bool
     """It counts for nothing, and runs only to keep the ranks' collectives aligned."""
 
+    @property
+    def tokens(self) -> int:
+        """Of its input, with the padding."""
+        return self.batch.get("input_ids", next(iter(self.batch.values()))).numel()
+
 
 def places_of(ranks: Ranks, items: int, micro_batch: int) -> list[int]:
     """Which of that many items `share_out` gives to this rank, in order."""

@@ -26,10 +26,9 @@ class StepInput:
     def counts(self) -> list[int]:
         """This rank's count for each term, and then its input tokens."""
         real = [one for one in self.passes if not one.filler]
-        inputs = [one.batch.get("input_ids", next(iter(one.batch.values()))) for one in real]
         return [
             *(sum(one.counts[term] for one in real) for term in self.terms),
-            sum(map(torch.numel, inputs)),
+            sum(one.tokens for one in real),
         ]
 
 

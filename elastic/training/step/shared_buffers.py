@@ -28,6 +28,14 @@ class SharedBuffers:
         now = torch.cat(self._bits())
         return (now != self._seen).any() if len(now) == len(self._seen) else torch.tensor(True)
 
+    def undo(self) -> None:
+        """Give them the values that they had at `watch`."""
+        if self._names:
+            now = self._bits()
+            for name, seen in zip(self._names, self._seen.split([*map(len, now)]), strict=True):
+                buffer = self._model.get_buffer(name)
+                buffer.data.copy_(seen.clone().view(buffer.dtype).view(buffer.shape))
+
     def follow_leader(self) -> None:
         """Every rank calls it if a buffer has changed on any."""
         if self._exact:

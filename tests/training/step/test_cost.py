@@ -21,8 +21,8 @@ QUIET = {
     "eval": {"every": 100, "max_samples": 1},
     "checkpoint": {"every": 100},
 }
-HOOKS = [f"training/engine/{name}.py" for name in ("accumulation", "exchange", "saved_weights")]
-"""Autograd calls these, for each gradient that it makes or each tensor that it saves."""
+HOOKS = [f"training/engine/{name}.py" for name in ("accumulation", "exchange", "saved_weights", "stopwatch")]
+"""Autograd and ZeRO call these, for each gradient, each saved tensor or each module that is gathered."""
 
 
 def second_step(folder, config, workers=2):
