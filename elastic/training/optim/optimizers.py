@@ -132,12 +132,12 @@ class Adam(Optimizer):
         first, second = (1 - beta**self.updates if config.bias_correction else 1.0 for beta in config.betas)
         rate = lr * math.sqrt(second) / first
         if config.type == "rms_adamw":
-            rates, eps = (rate * rms).tolist(), config.eps
+            rates, eps = rate * rms, config.eps
         else:
-            rates, eps = [rate] * len(self.weights), config.eps * math.sqrt(second)
+            rates, eps = np.full(len(self.weights), rate), config.eps * math.sqrt(second)
         for group in self._groups:
             bucket, share = group.bucket, group.setting.rate
-            its_rates = [one * share for one in bucket.pick(rates)]
+            its_rates = (rates.take(bucket.indices) * share).tolist()
             self._plain_update(group, bucket.of(gradients), scale, its_rates, eps, lr * share)
 
     def _plain_update(
