@@ -26,9 +26,12 @@ from elastic.config.load import load_config
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
 from elastic.data.tokenizers import byte_tokenizer
+from elastic.runs.storage import Folder
 from elastic.tasks.registry import BUILT_IN, task_class
+from elastic.training.local import train_locally
 from scripts import config_reference
 from tests.support.configs import MINIMAL
+from tests.support.runs import paragraphs, tiny_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -191,3 +194,19 @@ def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
     if "elastic import" in own:
         leave_another_trainers_checkpoint(tmp_path)
     run_blocks(found, tmp_path, ("bash", "python") if page in GUIDES else ("bash",))
+
+
+@pytest.mark.long
+def test_the_commands_that_name_a_bucket_run_on_a_local_server(tmp_path, s3):
+    config, check, *reading = (
+        Block(block.language, block.text.replace("s3://my-bucket", s3.location), runs=True)
+        for block in blocks(ROOT / "docs" / "pretrain-on-spot-nodes.md")
+        if "s3://my-bucket" in block.text
+    )
+    stand_in_for_the_hub(tmp_path)
+    Folder(s3.location).write("corpus/part-0.txt", "\n".join(paragraphs(500)).encode())
+    run_blocks([config, check], tmp_path)
+    # In place of the run that the guide submits to a cloud.
+    train_locally(tiny_config(tmp_path, "llama-360m") | {"storage": f"{s3.location}/runs"})
+    run_blocks(reading, tmp_path)
+    assert all((tmp_path / name).stat().st_size for name in ("model/config.json", "report.html"))
