@@ -11,6 +11,7 @@ from elastic.checkpoint.catalog import Catalog
 from elastic.checkpoint.verify import verify
 from elastic.errors import DamagedRunError
 from elastic.operations.export import export
+from elastic.operations.locate import config_of
 from elastic.operations.rescore import rescore
 from elastic.reports.page import render_report
 from elastic.reports.status import read_status
@@ -47,6 +48,16 @@ def test_its_history_metrics_and_checkpoints_read_as_they_did(stored):
     for checkpoint in kept:
         verify(checkpoint)
     assert kept[-1].digest in render_report(run)
+
+
+def test_it_can_be_forked_and_amended_without_its_data_files(stored):
+    run, _ = stored
+    Path("corpus.txt").unlink()
+    batch = run.require_record().config["train"]["global_batch"]
+    assert elastic("fork", run.location, "wider", f"train.global_batch={2 * batch}").code == 0
+    assert train_locally("config.yaml").step == train_locally(config_of("runs/wider")).step == 12
+    last, wider = read_metrics(run)[-1], read_metrics(Run("runs/wider"))[-1]
+    assert (wider["tokens"], wider["lr"]) == (2 * last["tokens"], last["lr"])
 
 
 def test_it_rescores_and_exports(stored):

@@ -2,8 +2,9 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from elastic.checkpoint.catalog import ASSETS, Catalog, Checkpoint
@@ -23,6 +24,7 @@ from elastic.runs.parallel import in_parallel
 from elastic.runs.run import Run
 from elastic.runs.storage import Folder
 from elastic.training.setup.job import Job
+from elastic.training.step import reference
 
 _TRIES = 20
 """A parent that is running may delete its newest checkpoint while that is being copied."""
@@ -100,9 +102,10 @@ def _make(parent: Run, source: Checkpoint, job: Job, course: Course, inherited: 
     with adopting(
         job.at(course, 0), "fork", parent.location, source.step, parent.warn or _log.warning
     ) as new:
-        stored = [one.name for one in source.folder.list(recursive=True) if not one.is_dir]
-        names = [name for name in stored if name != MANIFEST and name not in files]
-        in_parallel(lambda name: _copy(source.folder, new.folder, name), names, _FILES_AT_ONCE)
+        _copy(source.folder, new.folder, but={MANIFEST, *files})
+        # Scored again, under an amended config, they would differ in their last bits.
+        (new.run.folder / reference.FOLDER).delete_all()
+        _copy(parent.folder / reference.FOLDER, new.run.folder / reference.FOLDER)
         for name, data in files.items():
             new.folder.write(name, data)
         checksums = source.manifest.files | {name: checksum(data) for name, data in files.items()}
@@ -112,7 +115,12 @@ def _make(parent: Run, source: Checkpoint, job: Job, course: Course, inherited: 
     return new.run
 
 
-def _copy(source: Folder, target: Folder, name: str) -> None:
+def _copy(source: Folder, target: Folder, but: Collection[str] = ()) -> None:
+    names = [one.name for one in source.list(recursive=True) if not (one.is_dir or one.name in but)]
+    in_parallel(partial(_copy_file, source, target), names, _FILES_AT_ONCE)
+
+
+def _copy_file(source: Folder, target: Folder, name: str) -> None:
     if path := source.local_path:
         target.upload(name, path / name)
         return

@@ -21,6 +21,7 @@ Kind = Literal[
     "kill_two_nodes",
     "slow_worker",
     "wrong_arithmetic",
+    "amend",
 ]
 DEFECTS: tuple[Kind, ...] = ("slow_worker", "wrong_arithmetic")
 """These last from their step on, and nothing tells the run of them."""

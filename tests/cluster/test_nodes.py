@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from elastic.checkpoint.catalog import Catalog
+from elastic.cluster.drill.amending import create_with_course
 from elastic.cluster.drill.damage import copy_files
 from elastic.cluster.drill.stage import DriverProcess, Stage
 from elastic.cluster.embedded.cluster import LOCAL_VARIABLE
@@ -18,7 +19,7 @@ from elastic.operations.amend import amend_run
 from elastic.reports.status import read_status
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
-from tests.support.runs import merged, run_of, tiny_config, trajectory
+from tests.support.runs import merged, tiny_config, trajectory
 from tests.support.spot import MockMetadataService
 from tests.support.staging import (
     ROOT,
@@ -241,18 +242,16 @@ def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, c
     assert finish(driver.start(warm=True)) == undisturbed
 
 
-def test_a_running_run_is_amended_with_no_step_lost_and_then_outlasts_a_kill(stage, cast, tmp_path):
-    changes = ["optimizer.lr=1e-3", "train.global_batch=2", "train.steps=12"]
+def test_a_running_run_is_amended_with_no_step_lost_and_then_outlasts_a_kill(stage, cast):
     driver = cast().start(warm=True)
-    stage.hold(driver, 7)
-    assert amend_run(driver.run, changes).event.at_step == 7
+    assert stage.strike(driver, Fault("amend", 7)).steps_lost == 0
     stage.strike(driver, Fault("kill_worker", 10))
+    assert amend_run(driver.run, ["train.global_batch=1", "train.steps=13"]).event.at_step == 10
     result = finish(driver)
-    assert attempts(driver) == [("start", 2, 0), ("amend", 1, 7), ("worker_lost", 1, 9)]
+    assert attempts(driver) == [("start", 2, 0), ("amend", 2, 7), ("worker_lost", 2, 9), ("amend", 1, 10)]
 
-    calm = tiny_config(tmp_path, "calm", **SETTINGS)
-    train_locally(calm, faults=[Fault("pause", 7)])
-    amend_run(run_of(calm), changes)
+    calm = load_config(driver.config, ["name=calm"])
+    create_with_course(calm, driver.run)
     train_locally(calm)
     assert result == trajectory(calm)
 

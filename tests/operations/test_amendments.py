@@ -7,10 +7,19 @@ from pathlib import Path
 import pytest
 
 from elastic import Catalog, ConfigError, Fault, amend_run, fork_run, read_metrics, train_locally
+from elastic.checkpoint.retention import discard
 from elastic.checkpoint.shard import shard_file
+from elastic.config.load import load_config
+from elastic.operations import fork
 from elastic.operations.amend import rewind_run
 from elastic.operations.batches import read_batch
 from elastic.operations.locate import config_of
+from elastic.operations.steering import requests
+from elastic.operations.steering.memory import lower_micro_batch
+from elastic.operations.steering.proposal import propose
+from elastic.runs.lease import Lease
+from elastic.training.driver import driving
+from elastic.training.setup.job import prepare
 from tests.support.cli import elastic, snapshot, write_config
 from tests.support.runs import (
     column,
@@ -234,11 +243,79 @@ def test_the_precision_can_change_under_frozen_weights_and_a_loss_scale(tmp_path
     assert losses[-1] < losses[1] and not any(column(config, "skipped"))
 
 
+def test_a_run_with_no_checkpoint_is_amended_as_if_it_had_begun_so(tmp_path):
+    short = {"train": {"steps": 2, "global_batch": 4}}
+    begun, direct = (
+        tiny_config(tmp_path, **short),
+        tiny_config(tmp_path, "direct", **short, data={"seq_len": 16}),
+    )
+    with driving(prepare(load_config(begun))):
+        pass
+    amend_run(run_of(begun), ["data.seq_len=16"])
+    assert [train_locally(one).step for one in (begun, direct)] == [2, 2]
+    assert trajectory(begun) == trajectory(direct)
+
+
+def test_a_running_driver_drops_a_request_that_another_amendment_has_overtaken(config):
+    run, warnings = run_of(config), []
+    stale = propose(run, config_of(run), 4, ["optimizer.clip=0.5"])
+    amend_run(run, ["optimizer.lr=1e-3"])
+    fresh, run.warn = propose(run, config_of(run), 4, ["optimizer.clip=0.25"]), warnings.append
+    with Lease.acquire(run) as lease:
+        # The second time, as when a driver is killed before it has removed the request.
+        for proposal in (stale, fresh, fresh):
+            assert requests.submit(run, proposal) and not requests.submit(run, stale)
+            requests.serve(run, lease.generation, 4)
+    assert [one.values for one in run.history().course] == [{"optimizer.lr": 1e-3, "optimizer.clip": 0.25}]
+    assert len(run.history().revisions) == 2 and len(warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "lowered"),
+    [
+        ({}, 3),
+        ({"train": {"micro_batch": 3}}, 2),
+        ({"train": {"micro_batch": 1}}, None),
+        ({"train": {"exact": True}}, None),
+        ({"cluster": {"lower_micro_batch": False}}, None),
+        ({"task": {"type": "tests.support.troubled_tasks:InBatch"}}, None),
+    ],
+)
+def test_the_micro_batch_is_lowered_unasked_only_where_that_is_harmless(tmp_path, changes, lowered):
+    config = merged(tiny_config(tmp_path, train={"global_batch": 12, "micro_batch": 6}), changes)
+    with driving(prepare(load_config(config))) as driver:
+        assert lower_micro_batch(driver, 0, "no memory") == bool(lowered)
+    expected = [{"train.micro_batch": lowered}] if lowered else []
+    assert [one.values for one in run_of(config).history().course] == expected
+
+
+def test_a_fork_follows_a_parent_that_deletes_the_checkpoint_as_it_is_copied(config, monkeypatch):
+    def after_more_training(*arguments):
+        monkeypatch.undo()
+        pruning = {"checkpoint": {"keep_every": None, "keep_last": 1, "keep_best": 0}}
+        train_locally(merged(config, pruning), faults=[Fault("pause", step=7)])
+        discard(run_of(config), ["held"])
+        fork._make(*arguments)
+
+    monkeypatch.setattr(fork, "_make", after_more_training)
+    assert fork_run(run_of(config), "late").step == 7
+
+
+@pytest.mark.long
+def test_a_run_in_a_bucket_is_amended_and_forked(s3, tmp_path):
+    config = merged(tiny_config(tmp_path, train={"steps": 4, "global_batch": 4}), {"storage": s3.location})
+    train_locally(config)
+    amend_run(run_of(config), ["train.steps=6", "train.global_batch=6"])
+    twin = config_of(fork_run(run_of(config), "twin").run)
+    assert [train_locally(one).step for one in (config, twin)] == [6, 6]
+    assert trajectory(twin)["digest"] == trajectory(config)["digest"]
+
+
 def test_an_unchanged_fork_goes_on_as_its_parent_did_and_outlives_it(steered, tmp_path):
     parent = run_of(copy_of(steered, tmp_path))
-    fork = fork_run(parent, "twin", checkpoint=6).run
+    twin = fork_run(parent, "twin", checkpoint=6).run
     shutil.rmtree(parent.location)
-    train_locally(config := config_of(fork))
+    train_locally(config := config_of(twin))
     expected = trajectory(steered)
     assert trajectory(config) == {
         name: one if name == "digest" else one[6:] for name, one in expected.items()
@@ -250,11 +327,11 @@ def test_a_fork_takes_amendments_and_leaves_its_parent_alone(config):
     before = snapshot(location)
     made = elastic("fork", location, "decay", "--checkpoint", 2, "train.steps=4", "cluster.max_workers=3")
     assert made.code == 0 and snapshot(location) == before
-    fork = merged(config, {"name": "decay"})
-    assert config_of(run_of(fork)).cluster.max_workers == 3
-    assert elastic("status", run_of(fork).location, "--json").json()["state"] == "stopped"
-    assert train_locally(fork).step == 4
-    assert column(fork, "step") == [3, 4] and column(fork, "loss")[0] == column(config, "loss")[2]
+    decay = merged(config, {"name": "decay"})
+    assert config_of(run_of(decay)).cluster.max_workers == 3
+    assert elastic("status", run_of(decay).location, "--json").json()["state"] == "stopped"
+    assert train_locally(decay).step == 4
+    assert column(decay, "step") == [3, 4] and column(decay, "loss")[0] == column(config, "loss")[2]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,10 @@ class Cramped(Troubled):
         return CausalLM.losses(self, model, batch)
 
 
+class InBatch(CausalLM):
+    depends_on_micro_batch = True
+
+
 class Forgetful(CausalLM):
     """Not resumable: its loss depends on a counter that no checkpoint holds."""
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from elastic import amend_run, fork_run
 from elastic.checkpoint.catalog import Catalog
 from elastic.config.load import load_config
 from elastic.errors import DivergedError
@@ -71,6 +72,19 @@ def test_a_poisoned_batch_is_rolled_back_and_skipped_alike_with_or_without_kills
     assert start_steps(killed) == [0, 16, 16, 14, 16]
     assert trajectory(killed) == trajectory(steady)
     assert len(Catalog(run_of(killed)).survey().rewound) == 1
+
+
+def test_a_rollback_past_an_amendment_meets_it_again_and_a_fork_skips_the_same_batches(tmp_path):
+    config = spiking(tmp_path, "run", checkpoint={"keep_every": 14})
+    train_locally(config, faults=[Fault("pause", 16)])
+    amend_run(run_of(config), ["optimizer.lr=0.25", "schedule.type=constant"])
+    assert [train_locally(config).step for _ in range(2)] == [14, 22]
+    rates = column(config, "lr")
+    assert rates[16:] == [0.25] * 6 and rates[15] != 0.25
+
+    twin = merged(config, {"name": fork_run(run_of(config), "twin", checkpoint=14).run.folder.name})
+    assert train_locally(twin).step == 22
+    assert trajectory(twin)["digest"] == trajectory(config)["digest"]
 
 
 def test_the_checkpoint_to_roll_back_to_outlives_keep_last_and_rollbacks_are_bounded(tmp_path):

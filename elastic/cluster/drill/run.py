@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic.checkpoint.catalog import Catalog
+from elastic.cluster.drill.amending import create_with_course
 from elastic.cluster.drill.comparison import Comparison, compare, compare_kept, default_tolerance
 from elastic.cluster.drill.schedule import draw_faults, steps_needed
 from elastic.cluster.drill.stage import DriverEndedError, NotNoticedError, Recovery, Stage
@@ -94,6 +95,13 @@ def drill(
         except NotNoticedError as error:
             report.problems.append(str(error))
             return report
+
+        if driver.run.history().course:
+            on_stage("training them undisturbed with the same amendments")
+            calm = calm.model_copy(update={"name": "undisturbed-amended"})
+            create_with_course(calm, driver.run)
+            _train_undisturbed(stage, calm)
+            expected = read_metrics(Run(calm.run_location))
 
     digests = (_digest(calm), _digest(rough))
     report.comparison = compare(

@@ -15,6 +15,7 @@ from typing import Self, TypeVar
 import psutil
 
 from elastic.checkpoint.catalog import Catalog, Checkpoint
+from elastic.cluster.drill.amending import amend
 from elastic.cluster.drill.damage import damage_checkpoint, damage_copies
 from elastic.cluster.drill.schedule import SLOW_STEPS, TAKE_A_NODE
 from elastic.cluster.embedded.cluster import LocalCluster, LocalNode
@@ -273,6 +274,8 @@ class Stage:
                 driver.kill()
                 _await_end(held)
                 driver.start()
+            case "amend":
+                amend(driver.run, driver.config)
             case "stop":
                 driver.signal(signal.SIGTERM)
                 driver.wait()
@@ -345,7 +348,7 @@ def _account(run: Run, fault: Fault, before: list[Arrival], after: list[Arrival]
     ]
     restores = [one for one in events if isinstance(one, Restored) and one.attempt > old.attempt]
     steps_lost = max(0, old.step - 1 - min((one.step for one in restores), default=old.step))
-    if fault.kind in ("drain", "add_node", "stop"):
+    if fault.kind in ("drain", "add_node", "stop", "amend"):
         # Without a gate, training would have gone on until the workers were asked to save.
         began = next((row["time"] for row in read_metrics(run) if row["step"] == old.step), began)
     seconds = max(one.time for one in after) - began if reasons else 0.0

@@ -12,7 +12,7 @@ from elastic.config.changes import is_among
 from elastic.runs.course import Course
 
 _STORED_FORM = ("train.precision", "deepspeed.fp16")
-_PROBE = (*_STORED_FORM, "data", "model")
+_PROBE = (*_STORED_FORM, "data", "model", "train.compile")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 

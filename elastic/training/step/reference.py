@@ -17,6 +17,7 @@ from elastic.runs.storage import Folder
 from elastic.tasks.base import REFERENCE, Task
 from elastic.training.step.passes import MicroBatchRunner, share_out
 
+FOLDER = "reference"
 BLOCK = 1024
 """Samples to a file. Stored runs depend on it."""
 _BLOCKS_CACHED = 4096
@@ -33,7 +34,7 @@ class ReferenceScores:
 
     def __init__(self, task: Task, fingerprint: str, size: int, sample: Callable[[int], Sample]) -> None:
         self._task, self._sample, self.size = task, sample, size
-        self._root = Folder(task.config.run_location) / "reference"
+        self._root = Folder(task.config.run_location) / FOLDER
         self._folder = self._root / f"{fingerprint}-{size}"
         self._blocks = -(-size // BLOCK) if task.defines("reference_scores") else 0
         self._held: dict[int, np.ndarray] = {}
