@@ -1,17 +1,18 @@
 """Several runs on the same charts, as one self-contained HTML page."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from elastic.config.changes import shown
 from elastic.errors import InputError
 from elastic.reports.charts import Mark, Point, Series, chart
 from elastic.reports.curves import Curves
 from elastic.reports.status import RunStatus, read_status
 from elastic.reports.templates import render
+from elastic.runs.course import described
 from elastic.runs.events import Adopted
 from elastic.runs.metrics import iter_metrics
 from elastic.runs.progress import read_initial_score
@@ -29,7 +30,7 @@ class _Compared:
     curves: Curves
     origin: Adopted | None
     settings: dict[str, str]
-    """Its config, by dotted key."""
+    """Its config with every amendment, by dotted key."""
 
 
 def render_comparison(runs: Sequence[Run]) -> str:
@@ -45,32 +46,46 @@ def render_comparison(runs: Sequence[Run]) -> str:
         for one in compared
         if (origin := one.origin)
     ]
+    amended = [
+        Mark(one.label, one.style, at, None, f"{one.label}, after step {at}: {described(amendment)}")
+        for one in compared
+        for amendment in one.status.amendments
+        if (one.origin.step if one.origin else 0) <= (at := amendment.at_step) <= one.status.step
+    ]
+    marks = starts + amended
 
     def each(points: Callable[[Curves], Sequence[Point]], dots: bool = False) -> list[Series]:
         return [Series(one.label, one.style, points(one.curves), dots) for one in compared]
 
     evaluations = each(lambda curves: curves.eval_loss.points, dots=True)
     charts = [
-        chart("Loss", "step", each(lambda curves: curves.loss.points), starts, y_scale="fit", wide=True),
-        chart("Eval loss", "step", evaluations, starts, y_scale="fit", wide=True),
-        chart("Learning rate", "step", each(lambda curves: curves.rate.points)),
-        chart("Tokens a second", "step", each(lambda curves: curves.throughput.points)),
+        chart("Loss", "step", each(lambda curves: curves.loss.points), marks, y_scale="fit", wide=True),
+        chart("Eval loss", "step", evaluations, marks, y_scale="fit", wide=True),
+        chart("Learning rate", "step", each(lambda curves: curves.rate.points), amended),
+        chart("Tokens a second", "step", each(lambda curves: curves.throughput.points), amended),
     ]
     keys = dict.fromkeys(key for one in compared for key in one.settings)
     differing = [key for key in keys if len({one.settings.get(key) for one in compared}) > 1]
-    return str(render("comparison.html", runs=compared, charts=charts, keys=differing, now=time.time()))
+    page = render(
+        "comparison.html", runs=compared, charts=charts, keys=differing, described=described, now=time.time()
+    )
+    return str(page)
 
 
 def _read(run: Run, label: str, style: str) -> _Compared:
     status = read_status(run)
     curves = Curves(iter_metrics(run), status.step, initial=read_initial_score(run))
     config = {key: value for key, value in run.require_record().config.items() if key != "name"}
-    return _Compared(label, style, status, curves, run.history().origin, dict(_flattened(config)))
+    values = dict(_flattened(config))
+    for amendment in status.amendments:
+        values |= amendment.values
+    settings = {key: shown(value) for key, value in values.items() if value is not None}
+    return _Compared(label, style, status, curves, run.history().origin, settings)
 
 
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        else:
+            yield prefix + key, value

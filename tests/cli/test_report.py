@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from elastic.config.load import load_config
-from elastic.runs.events import Adopted, RunEnded, SetAside
+from elastic.runs.events import Adopted, Amended, Amendment, Change, RunEnded, SetAside
 from tests.support.cli import elastic
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
@@ -121,3 +121,25 @@ def test_several_runs_share_each_chart_and_their_differences_are_listed_as_text(
     assert "optimizer.lr0.1250.5" in page.text and "optimizer.eps" not in page.text
     assert all(location in page.text for location in locations), "runs of one name are told apart"
     assert page.text.count(MARKUP) == 4 and not {tag for tag, _ in page.tags} & {"script", "img"}
+
+
+def test_several_runs_are_compared_as_they_were_amended(tmp_path):
+    changes = {
+        "optimizer.lr": Change(before=0.125, after=0.5),
+        "data.train": Change(before="a", after=MARKUP),
+    }
+    course = [Amendment(at_step=2, changes=changes, steps=5)]
+    for name in ("plain", "steered"):
+        config = minimal_config(f"storage={tmp_path}", f"name={name}", "optimizer.lr=0.125")
+        with held_run(config) as (run, generation):
+            if name == "steered":
+                run.append(Amended(attempt=0, step=0, course=course), generation)
+            with attempt(run, generation, 0) as recorder:
+                record_steps(recorder, range(1, 6), loss=1, eval_loss=1)
+    assert (
+        elastic("report", tmp_path / "plain", tmp_path / "steered", "--to", tmp_path / "both.html").code == 0
+    )
+    page = Page((tmp_path / "both.html").read_text())
+    assert (page.count("mark run0"), page.count("mark run1")) == (0, 4)
+    assert "optimizer.lr0.1250.5" in page.text and "steered2optimizer.lr=0.5" in page.text
+    assert not {tag for tag, _ in page.tags} & {"script", "img"}

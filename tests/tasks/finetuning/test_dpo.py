@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -6,7 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from elastic.errors import DamagedRunError, DataError, RestoreMismatchError
-from elastic.operations.rescore import rescore
+from elastic.operations.amend import amend_run
+from elastic.operations.fork import fork_run
+from elastic.operations.locate import config_of
+from elastic.operations.rescore import rescore, score_files
 from elastic.tasks.base import REFERENCE
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
@@ -161,6 +165,21 @@ def test_the_reference_is_scored_once_whatever_befalls_the_run(tmp_path):
     first.unlink()
     with pytest.raises(DamagedRunError, match="is missing"):
         Prepared(rough).sample(0)
+
+
+def test_other_pairs_have_the_same_reference_in_eval_an_amendment_and_a_fork(tmp_path):
+    rows = [{"prompt": f"{n}", "chosen": "yes", "rejected": "no"} for n in range(48)]
+    (other := tmp_path / "other.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[40:]))
+    config = recipe_config(tmp_path, "dpo", rows=rows[:40], train={"steps": 4, "exact": True})
+    train_locally(config, faults=[Fault("pause", 2)])
+    run = run_of(config)
+    amend_run(run, [f"data.eval={other}", "train.micro_batch=1", "eval.max_samples=null"])
+    train_locally(twin := config_of(fork_run(run, "twin").run))
+    train_locally(config)
+    assert trajectory(twin)["digest"] == trajectory(config)["digest"]
+    recorded = column(config, "eval_loss")[-1]
+    assert recorded < math.log(2) - 1e-3
+    assert score_files(run, [str(other)], "latest")["eval_loss"] == pytest.approx(recorded, rel=1e-5)
 
 
 @pytest.mark.long
