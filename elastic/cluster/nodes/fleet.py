@@ -161,7 +161,7 @@ class Fleet:
         missing, now = largest_size(self._cluster, self._micro_batches), time.monotonic()
         for at in others:
             wanted.add(at)
-            if at in counted and not self._strikes.is_shunned(at, now):
+            if at in counted and self._capacity(at) and not self._strikes.is_shunned(at, now):
                 if missing <= 0:
                     break
                 missing -= self._room(at)

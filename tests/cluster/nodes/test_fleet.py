@@ -97,3 +97,12 @@ def test_the_autoscaler_is_asked_for_no_more_than_it_may_start():
     assert fleet_of(Cluster({"CPU": 64, "GPU": 3}), "cluster.max_workers=4").attainable() == 3
     assert fleet_of(Cluster({"CPU": 64, "GPU": 8}), "cluster.max_workers=4").attainable() == 4
     assert fleet_of(Cluster(), "cluster.max_workers=4").attainable() == 4
+
+
+def test_a_node_that_joins_late_becomes_the_spare_though_the_head_has_an_agent():
+    fleet = fleet_of(nodes := Cluster(), "cluster.min_workers=2", "cluster.max_workers=2")
+    nodes.update(a=CPU, b=CPU)
+    fleet.hold(placement(fleet))
+    nodes["late"] = CPU
+    assert placement(fleet) == ["a", "b"]
+    assert fleet.placement_without(["b"]) == ["a", "late"]
