@@ -1,6 +1,6 @@
 """The soak: drills in exact mode over several seeds, ZeRO stages and kinds of storage. Any lost bit fails it.
 
-scripts/offline python -m benchmarks.soak [--seeds 3] [--faults 18]
+scripts/offline python -m benchmarks.soak [--seeds 3] [--faults 22]
 """
 
 import argparse
@@ -59,7 +59,7 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=1)
-    parser.add_argument("--faults", type=int, default=18, help="for each seed")
+    parser.add_argument("--faults", type=int, default=22, help="for each seed; 22 have every kind")
     options = parser.parse_args()
 
     by_kind: dict[str, list[Recovery]] = defaultdict(list)

@@ -1,6 +1,5 @@
 """Which faults strike when. A seed decides it all."""
 
-import math
 import random
 from itertools import accumulate
 from typing import get_args
@@ -26,8 +25,7 @@ def first_step(save_every: int) -> int:
 
 
 def steps_needed(faults: int, save_every: int) -> int:
-    slow_workers = math.ceil(max(0, faults - len(BASIC_KINDS)) / len(KINDS))
-    return first_step(save_every) + _SPACING * faults + SLOW_STEPS * slow_workers
+    return first_step(save_every) + _SPACING * faults + SLOW_STEPS * (faults > len(BASIC_KINDS))
 
 
 def draw_faults(seed: int, count: int, steps: int, save_every: int, nodes: range) -> list[Fault]:
@@ -40,7 +38,9 @@ def draw_faults(seed: int, count: int, steps: int, save_every: int, nodes: range
     rng = random.Random(seed)
     kinds = rng.sample(BASIC_KINDS, len(BASIC_KINDS))
     while len(kinds) < count:
-        kinds += rng.sample(KINDS, len(KINDS))
+        # Only one is slow: a run does not soon move the same rank again.
+        more = [kind for kind in KINDS if kind != "slow_worker" or kind not in kinds]
+        kinds += rng.sample(more, len(more))
     kinds = _feasible(kinds, count, nodes)
     slack = steps - steps_needed(count, save_every)
     delays = sorted(rng.randint(0, slack) for _ in kinds)
