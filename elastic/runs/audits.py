@@ -11,7 +11,7 @@ class Fingerprint(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     question: str
-    """A checksum of the micro-batch, its seed and the precision."""
+    """A checksum of the micro-batch, its seed and the settings."""
     kernels: str
     """A checksum of the hardware and the libraries. Bits can be compared only where these are the same."""
     bits: str

@@ -27,15 +27,14 @@ def build_auditor(
     host: Host,
     recorder: Recorder | None,
 ) -> Auditor:
-    precision = config.train.precision
     return Auditor(
         stepper=stepper,
         trail=trail,
         ranks=ranks,
         nodes=nodes,
         standard=Standard.of(config),
-        fingerprinter=Fingerprinter(state.model, state.engine.stopwatch, precision),
-        self_test=SelfTest(DTYPES[precision], ranks.device, state.engine.masters[0].data.device),
+        fingerprinter=Fingerprinter(state.model, state.engine.stopwatch, config),
+        self_test=SelfTest(DTYPES[config.train.precision], ranks.device, state.engine.masters[0].data.device),
         guard=guard,
         alive=partial(host.reached, "audit"),
         recorder=recorder,

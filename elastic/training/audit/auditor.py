@@ -163,7 +163,7 @@ class Auditor:
         return replace(summed, result=replace(summed.result, audited=True))
 
     def _known(self, step: int, now: Fingerprint) -> Fingerprint | None:
-        """An amendment may have changed the micro-batch since."""
+        """An amendment may have changed the question since."""
         known = self.trail.known_answer
         if known and known.step == step and known.fingerprint.question == now.question:
             return known.fingerprint

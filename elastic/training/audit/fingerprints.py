@@ -26,6 +26,8 @@ from elastic.training.step.passes import Pass
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 22}
 _PROJECTIONS = 16
+_SHAPE_A_PASS = {"model", "task", "data", "train", "deepspeed"}
+"""An amendment of these sections can give the same micro-batch another result."""
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -62,9 +64,9 @@ def is_finite(fingerprint: Fingerprint) -> bool:
 class Fingerprinter:
     """Reads each gradient as the backward pass makes it, before any accumulator sums it over the ranks."""
 
-    def __init__(self, model: nn.Module, stopwatch: Stopwatch, precision: str) -> None:
+    def __init__(self, model: nn.Module, stopwatch: Stopwatch, config: RunConfig) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._stopwatch, self._precision = stopwatch, precision
+        self._stopwatch, self._settings = stopwatch, config.model_dump_json(include=_SHAPE_A_PASS)
         self._device = self._parameters[0].device
 
     @contextmanager
@@ -110,7 +112,7 @@ class Fingerprinter:
         fields = [field for field in tree_leaves(one.batch) if isinstance(field, Tensor)]
         asked = [checksum(as_bytes(field.detach().flatten().contiguous()).data) for field in fields]
         return Fingerprint(
-            question=checksum(repr([asked, one.seed, self._precision]).encode()),
+            question=checksum(repr([asked, one.seed, self._settings]).encode()),
             kernels=_kernels(self._device),
             bits=checksum(repr([loss.item(), words.tolist()]).encode()),
             loss=loss.item(),

@@ -2,12 +2,14 @@
 
 import pytest
 
+from elastic import amend_run, rewind_run
 from elastic.checkpoint.catalog import Catalog
 from elastic.runs.progress import read_progress
 from elastic.training.faults import Fault
 from elastic.training.local import WorkerLostError, train_locally
 from tests.support.bad_machines import explode, inflate, train_on
 from tests.support.nodes import Nodes
+from tests.support.recipes import recipe_config, save_base_model
 from tests.support.runs import column, merged, run_of, start_steps, tiny_config, trajectory
 from tests.training.test_divergence import poisoned
 
@@ -136,3 +138,53 @@ def test_a_task_that_never_repeats_itself_is_not_taken_for_a_bad_machine(tmp_pat
     config = config_of(tmp_path, task={"type": "tests.support.troubled_tasks:Forgetful"}, train={"steps": 3})
     assert train_on(config, "abc").kind == "finished"
     assert sum("audits are off" in one.text for one in read_progress(run_of(config)).notices) == 1
+
+
+def test_a_result_from_before_an_amendment_convicts_nobody(tmp_path):
+    config = config_of(tmp_path, train={"steps": 8})
+    assert train_on(config, "ab", 0, 7).kind == "corrupted"
+    assert run_of(config).history().rewinds[0].mismatch.known_answer
+    # The first micro-batch stays the same, and has another share of the step's loss.
+    amend_run(run_of(config), ["train.global_batch=4"])
+    assert train_on(config, "b").kind == "finished"
+
+
+@pytest.mark.long
+def test_an_amendment_acts_again_after_a_failed_audit_has_undone_its_step(tmp_path):
+    def amended(name, *defect):
+        config = config_of(tmp_path, name, checkpoint={"keep_last": 9})
+        train_on(config, "a", faults=[Fault("pause", 6)])
+        amend_run(run_of(config), ["optimizer.lr=1e-4", "train.global_batch=6"])
+        rewind_run(run_of(config), 2)
+        train_on(config, "abc", *defect)
+        return config
+
+    calm, rough = amended("calm"), amended("rough", 1, 5)
+    assert mismatches(rough) == [(6, "b", "", 2)], "it is caught before the attempt ends for the amendment"
+    assert train_on(rough, "ac").kind == "finished"
+    assert trajectory(rough) == trajectory(calm)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("recipe", "stage", "changes"),
+    [
+        ("classify", 3, {}),
+        ("seq2seq", 2, {"optimizer": {"type": "muon"}}),
+        ("dpo", 3, {}),
+        ("cocondenser", 1, {}),
+        ("sft", 3, {"model": {"name": "base", "lora": {"r": 2, "dropout": 0.1}}}),
+        ("retnet", 0, {"train": {"activation_checkpointing": True}}),
+    ],
+)
+def test_each_kind_of_task_passes_its_audits_and_is_not_changed_by_them(tmp_path, recipe, stage, changes):
+    if "model" in changes:
+        changes = merged(changes, {"model": {"name": save_base_model(tmp_path / "base")}})
+    changes = merged(changes, {"train": {"steps": 3, "exact": True}})
+    plain, checked = (
+        recipe_config(tmp_path, recipe, name=f"every-{n}", stage=stage, guard={"audit_every": n}, **changes)
+        for n in (0, 1)
+    )
+    assert [train_on(config, "ab").kind for config in (plain, checked)] == ["finished"] * 2
+    assert audited(checked) == [1, 2, 3]
+    assert trajectory(checked) == trajectory(plain)
