@@ -78,7 +78,7 @@ def amend_run(
     if not overrides:
         raise InputError("there is nothing to amend; give dotted.key=value, such as optimizer.lr=1e-4")
     for _ in range(_TRIES):
-        course, step = Course.of(run.require_record(), run.history()), _head(run)
+        course, step = Course.of(run.require_record(), run.history()), _present_step(run)
         proposal = propose(run, config_of(run), step, overrides, rewarm=rewarm, progress=progress)
         if not proposal.fits(course, step):
             continue
@@ -110,10 +110,20 @@ def _head(run: Run) -> int:
     return catalog.select("latest").step if survey.lineage or survey.unreadable else 0
 
 
+def _present_step(run: Run) -> int:
+    """A running run will save where it is, which may be hours past its newest checkpoint."""
+    return max(_head(run), read_status(run).step) if _has_driver(run) else _head(run)
+
+
+def _has_driver(run: Run) -> bool:
+    holder = lease_holder(run)
+    return bool(holder and holder.takes_amendments)
+
+
 def _ask_driver(run: Run, proposal: Proposal, on_wait: Callable[[], None]) -> bool:
     """Wait for the run's driver to deal with the proposal. False if there is none, or it goes first."""
-    holder, lease = lease_holder(run), LeaseWatch(run)
-    if not (holder and holder.takes_amendments):
+    lease = LeaseWatch(run)
+    if not _has_driver(run):
         return False
     on_wait()
     is_sent = False

@@ -6,7 +6,17 @@ from pydantic import BaseModel, Field
 
 from elastic.checkpoint.catalog import Catalog
 from elastic.reports.attempts import AttemptStatus, Ledger, TimeSpent
-from elastic.runs.events import Amended, Amendment, AttemptBegan, Change, Extended, Restored, Rewound, Worker
+from elastic.runs.events import (
+    Adopted,
+    Amended,
+    Amendment,
+    AttemptBegan,
+    Change,
+    Extended,
+    Restored,
+    Rewound,
+    Worker,
+)
 from elastic.runs.history import History
 from elastic.runs.holders import Holder
 from elastic.runs.lease import lease_holder, lease_trouble
@@ -171,7 +181,9 @@ def _state(history: History, holder: Holder | None) -> tuple[State, str]:
         return ended.state, ended.detail
     if holder:
         return "running", ""
-    match history.last(AttemptBegan, Amended, Extended, Rewound):
+    match history.last(AttemptBegan, Adopted, Amended, Extended, Rewound):
+        case Adopted(how=how, source=source):
+            return "stopped", f"{how}ed from {source}; train it to go on"
         case Amended(step=step):
             return "stopped", f"amended after step {step}; train again to go on"
         case Extended(steps=steps):

@@ -21,6 +21,7 @@ from elastic.runs.lease import Lease
 from elastic.training.driver import driving
 from elastic.training.setup.job import prepare
 from tests.support.cli import elastic, snapshot, write_config
+from tests.support.records import attempt, record_steps
 from tests.support.runs import (
     column,
     merged,
@@ -148,6 +149,17 @@ def test_a_dry_run_shows_the_effect_and_records_nothing(config):
     assert "optimizer.lr: 0.003 -> 0.001" in shown.out and "rate after" in shown.out
     assert "will come again" in shown.err and "not compared" in shown.err
     assert snapshot(location) == before
+
+
+def test_a_running_run_is_judged_at_its_present_step_and_not_at_its_checkpoint(config):
+    run = run_of(config)
+    with Lease.acquire(run, takes_amendments=True) as lease:
+        with attempt(run, lease.generation, 4) as recorder:
+            record_steps(recorder, range(5, 8), loss=1)
+        assert amend_run(run, ["optimizer.lr=1e-3"], dry_run=True).event.at_step == 7
+        assert "has made 7 steps" in elastic("amend", run.location, "train.steps=6").err
+    assert amend_run(run, ["train.steps=6"]).event.at_step == 4
+    assert column(config, "step") == [1, 2, 3, 4]
 
 
 def test_amendments_at_one_step_merge_and_may_cancel(config):
@@ -315,6 +327,7 @@ def test_an_unchanged_fork_goes_on_as_its_parent_did_and_outlives_it(steered, tm
     parent = run_of(copy_of(steered, tmp_path))
     twin = fork_run(parent, "twin", checkpoint=6).run
     shutil.rmtree(parent.location)
+    assert f"stopped at step 6 of 11 (forked from {parent.location};" in elastic("status", twin.location).out
     train_locally(config := config_of(twin))
     expected = trajectory(steered)
     assert trajectory(config) == {
