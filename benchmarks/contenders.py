@@ -47,7 +47,7 @@ class Contender(ABC):
     name: str
     command: list[str]
 
-    def __init__(self, cluster: LocalCluster, folder: Path, min_workers: int) -> None:
+    def __init__(self, cluster: LocalCluster, folder: Path, min_workers: int, **sections: Any) -> None:
         self.cluster, self.folder = cluster, folder
         (folder / "corpus.txt").write_text("\n".join(topics.values()))
         model = {"model_type": "gpt2", "n_layer": 2, "n_embd": 128, "n_head": 2, "n_positions": 128}
@@ -63,7 +63,7 @@ class Contender(ABC):
             "deepspeed": {"zero_optimization": {"stage": 2}},
             "cluster": {"min_workers": min_workers, "max_workers": 2, "max_failures": 20},
         }
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config | sections))
         environment = os.environ | {k: v for k, v in cluster.environment.items() if k != LOCAL_VARIABLE}
         self.began = time.time()
         with (folder / "output.txt").open("w") as output:
@@ -152,7 +152,7 @@ class Elastic(Contender):
 
     def first_step_without(self, pids: set[int]) -> float | None:
         restored = self.last(Restored)
-        if not restored or restored.workers[0].pid in pids:
+        if not restored or {one.pid for one in restored.workers} == pids:
             return None
         return next((row["time"] for row in read_metrics(self.run) if row["step"] > restored.step), None)
 
@@ -164,16 +164,16 @@ class Elastic(Contender):
         began = self.last(AttemptBegan)
         running = datetime.fromisoformat(self.until(started)[0]).timestamp()
         marks = [killed, began.time, running, self.last(Restored).time, killed + seconds]
-        names = ["notice it, and count the nodes", "Ray starts processes", "build and load", "the first step"]
+        names = ["notice it, and count the nodes", "regroup", "build and load", "the first step"]
         return {name: end - start for name, start, end in zip(names, marks, marks[1:], strict=False)}
 
 
 @contextlib.contextmanager
-def training(kind: type[Contender], nodes: int, min_workers: int = 2) -> Iterator[Any]:
+def training(kind: type[Contender], nodes: int, min_workers: int = 2, **sections: Any) -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder, LocalCluster(warm=False, env=RAY_DEFAULTS) as cluster:
         for _ in range(nodes):
             cluster.add_node()
-        contender = kind(cluster, Path(folder), min_workers)
+        contender = kind(cluster, Path(folder), min_workers, **sections)
         try:
             contender.cold = contender.until(lambda: contender.first_step_without(set())) - contender.began
             yield contender

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 
 import psutil
 
@@ -14,6 +15,12 @@ def is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
+
+
+def await_exit(process: psutil.Process, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_alive(process) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def adopt_orphans() -> None:

@@ -39,6 +39,8 @@ class ClusterConfig(Section):
     `train.exact`, or where the loss depends on the micro-batch."""
     hang_timeout: PositiveFloat = 60
     """The fewest seconds without progress that count as a hang. Slow steps lengthen it by themselves."""
+    silence_timeout: float = Field(default=8, ge=4)
+    """Seconds without an answer from any of a node's processes, after which the node counts as lost."""
     start_timeout: PositiveFloat = 1800
     """Seconds allowed for what has not been timed yet: start-up, the first steps and evaluation, a save."""
     grow_after: NonNegativeFloat = 10
@@ -49,6 +51,8 @@ class ClusterConfig(Section):
     """Move off a node whose worker stays slow, when the run would be faster without it."""
     warm_start: bool = True
     """Fork workers from a process on each node that has already imported PyTorch and DeepSpeed."""
+    reuse_workers: bool = True
+    """Let the workers that survive an attempt join the next in their own processes."""
     spot_notices: Literal["aws", "gcp", "azure"] | None = None
     """The cloud whose spot notices each node watches for, and turns into a drain. Off by default."""
     spot_endpoint: str | None = None

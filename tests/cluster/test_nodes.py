@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -94,7 +95,7 @@ def test_a_run_outlasts_lost_nodes_double_faults_a_wait_for_workers_and_hangs(
     stage, cast, trouble, undisturbed
 ):
     stage.add_node()
-    driver = cast(cluster={"min_workers": 2, "hang_timeout": 6}).start(warm=True)
+    driver = cast(cluster={"min_workers": 2, "hang_timeout": 6, "silence_timeout": 600}).start(warm=True)
 
     lost_leader = stage.strike(driver, Fault("kill_node", 6, rank=0))
     assert (lost_leader.workers_before, lost_leader.workers_after, lost_leader.reasons) == (
@@ -136,6 +137,60 @@ def test_a_run_outlasts_lost_nodes_double_faults_a_wait_for_workers_and_hangs(
     stage.remove_node(node)
 
     assert finish(driver) == undisturbed
+
+
+def idle_workers(stage, held):
+    """By node: the processes that stand by."""
+    busy = {one.pid for one in held}
+    found = {node.node_id: [one for one in node.processes() if one.pid not in busy] for node in stage.nodes}
+    return {at: one for at, those in found.items() for one in those if title_of(one) == "ray::ReusableWorker"}
+
+
+def title_of(process):
+    with contextlib.suppress(psutil.Error):
+        return "".join(process.cmdline())
+
+
+def test_survivors_keep_their_processes_and_standbys_take_the_empty_seats(stage, cast, undisturbed):
+    stage.add_node()
+    driver = cast(cluster={"max_workers": 2, "silence_timeout": 4}).start(warm=True)
+
+    def at_rest(step, after_attempt=0):
+        held = stage.hold(driver, step, after_attempt)
+        driver.until(lambda: len(idle_workers(stage, held)) == len(stage.nodes))
+        return held, idle_workers(stage, held)
+
+    (victim, survivor), standbys = at_rest(6)
+    os.kill(victim.pid, signal.SIGKILL)
+    held, _ = at_rest(6, victim.attempt)
+    assert {one.pid for one in held} - {one.pid for one in standbys.values()} == {survivor.pid}
+
+    # Standbys that have died cost no attempt.
+    held, standbys = at_rest(10)
+    (victim,) = (one for one in held if one.pid != survivor.pid)
+    for standby in standbys.values():
+        standby.kill()
+    os.kill(victim.pid, signal.SIGKILL)
+    stage.hold(driver, 10, victim.attempt)
+
+    # A worker that stalls for longer than a node may is no alarm, since its node's agent answers.
+    held, standbys = at_rest(14)
+    (victim,) = (one for one in held if one.pid != survivor.pid)
+    os.kill(victim.pid, signal.SIGSTOP)
+    time.sleep(6)
+    assert driver.run.history().last_attempt == victim.attempt
+
+    # Its whole node falls silent, while the survivor waits for it in a collective.
+    node = stage.cluster.node(victim.node_id)
+    node.freeze()
+    (spare,) = standbys.keys() - {one.node_id for one in held}
+    assert {one.pid for one in stage.hold(driver, 14, victim.attempt)} == {survivor.pid, standbys[spare].pid}
+    assert read_status(driver.run).attempts[-1].detail.endswith("was silent for 4 s")
+    stage.remove_node(node)
+
+    assert finish(driver) == undisturbed
+    assert [one[0] for one in attempts(driver)] == ["start", "worker_lost", "worker_lost", "node_lost"]
+    eventually(lambda: not idle_workers(stage, []))
 
 
 def test_notices_growth_and_stops_cost_no_step_and_none_of_the_budget(stage, cast, undisturbed):

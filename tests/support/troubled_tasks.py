@@ -68,3 +68,11 @@ class Forgetful(CausalLM):
         self.passes += model.training
         weight = 1 + self.passes / 100 if model.training else 1
         return {term: loss * weight for term, loss in super().losses(model, batch).items()}
+
+
+class Hoarding(CausalLM):
+    """Keeps the model for as long as its process lives."""
+
+    def losses(self, model, batch):
+        Hoarding.model = model
+        return super().losses(model, batch)

@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any
 
 import ray
 from ray.train import CheckpointConfig, Result, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
-# Ray's controller, policies and worker group take no public subclass. Each class below says what it changes.
-from ray.train.v2._internal.callbacks import AcceleratorSetupCallback, BackendSetupCallback
+# Ray's controller and policies take no public subclass. Each class below says what it changes.
+from ray.train.v2._internal.callbacks import BackendSetupCallback
 from ray.train.v2._internal.callbacks.metrics import WorkerMetricsCallback
 from ray.train.v2._internal.execution.controller import controller as controller_module
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
@@ -30,8 +31,8 @@ from elastic.checkpoint.retention import Keeper
 from elastic.cluster.adapter.callbacks import for_one_attempt
 from elastic.cluster.adapter.checkpoints import RetainingCheckpointManager
 from elastic.cluster.adapter.core import replaced
+from elastic.cluster.adapter.group import Observer, Placement, group_on
 from elastic.cluster.filesystem import as_filesystem
-from elastic.cluster.runtime import UNCONFINED, on_node
 from elastic.cluster.worker.backend import RendezvousConfig
 from elastic.runs.storage import Folder
 from elastic.runs.writer import Writer
@@ -46,6 +47,10 @@ DRIVER_SETTINGS = {
     # The nodes were counted a moment ago: if they have no room now, count again.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
 }
+_ANSWER_SECONDS = 0.1
+"""A worker that takes longer is heard at a later poll."""
+_ENDING_SECONDS = 0.02
+"""Once one worker has ended, the others are about to, and a dead one is not waited for."""
 
 
 @dataclass(frozen=True)
@@ -59,43 +64,6 @@ class TrainRun:
     callbacks: Sequence[Any]
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where an attempt's processes go."""
-
-    nodes: Sequence[str]
-    """One for each worker."""
-    barrier_node: str
-    worker: Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class WorkerHandle:
-    rank: int
-    pid: int
-    node_id: str
-    actor: Any
-    record: Any
-    """Ray Train's own."""
-
-    def call(self, function: Callable[[], object]) -> Any:
-        """Run beside the training thread. Does not wait."""
-        return self.actor.execute.remote(function)
-
-
-class Observer(Protocol):
-    """Called from the thread that runs `fit()`."""
-
-    aborted: bool
-
-    def placed(self, placement_group: Any) -> None: ...
-
-    def started(self, workers: Sequence[WorkerHandle]) -> None: ...
-
-    def polled(self, health: Mapping[int, Any], errors: Mapping[int, BaseException], busy: bool) -> float:
-        """`busy` says that a checkpoint was reported. Returns the seconds until the next poll."""
-
-
 class AttemptTrainer(TorchTrainer):
     def __init__(
         self,
@@ -106,20 +74,18 @@ class AttemptTrainer(TorchTrainer):
         observer: Observer,
     ) -> None:
         self._run, self._writer, self._placement, self._observer = run, writer, placement, observer
-        selectors = [on_node(node) for node in placement.nodes]
         super().__init__(
             function,
             torch_config=RendezvousConfig(),
-            scaling_config=scaling_config(len(selectors), placement.worker, label_selector=selectors),
+            scaling_config=scaling_config(len(placement.seats), placement.seats[0].resources),
             run_config=run.config,
         )
         # Ray draws an id for each `fit()`. Callbacks and metrics should see one for the run.
         object.__setattr__(self.train_run_context, "run_id", run.run_id)
 
     def _create_default_callbacks(self) -> list[Any]:
-        # Ray's others serve Ray Data, change directory, or start an actor to tidy up after the controller's.
+        # Ray's others serve Ray Data, change the directory or the visible GPUs, or tidy up after an actor.
         return [
-            AcceleratorSetupCallback(self.backend_config, self.scaling_config),
             BackendSetupCallback(self.backend_config),
             WorkerMetricsCallback(self.train_run_context),
             *for_one_attempt(self._run.callbacks, self.train_run_context),
@@ -130,12 +96,8 @@ class AttemptTrainer(TorchTrainer):
         arguments["scaling_policy"] = _FixedSize(self.scaling_config)
         arguments["failure_policy"] = _DriverDecides(self._observer)
         _this_fit.manager = partial(RetainingCheckpointManager, run.keeper, self._writer, run.folder)
-        _this_fit.barrier = {
-            "label_selector": on_node(self._placement.barrier_node),
-            "runtime_env": run.config.worker_runtime_env,
-            **UNCONFINED,
-        }
-        controller = _Controller(self._observer, **arguments)
+        _this_fit.barrier = self._placement.barrier
+        controller = _Controller(self._placement, self._observer, **arguments)
         asyncio.run(controller.run())
         return controller.get_result()
 
@@ -152,12 +114,8 @@ def run_config(folder: Folder, checkpoints: CheckpointConfig, runtime_env: Mappi
     )
 
 
-def scaling_config(
-    workers: int | tuple[int, int], worker: Mapping[str, float], **options: Any
-) -> ScalingConfig:
-    return ScalingConfig(
-        num_workers=workers, use_gpu="GPU" in worker, resources_per_worker=dict(worker), **options
-    )
+def scaling_config(workers: int | tuple[int, int], worker: Mapping[str, float]) -> ScalingConfig:
+    return ScalingConfig(num_workers=workers, use_gpu="GPU" in worker, resources_per_worker=dict(worker))
 
 
 class _UnprobedRunConfig(RunConfig):
@@ -190,56 +148,32 @@ class _DriverDecides(FailurePolicy):
         return FailureDecision.NOOP if by_workers and not self._observer.aborted else FailureDecision.RAISE
 
 
-def _observed_group(observer: Observer) -> type:
-    class ObservedGroup(group_module.WorkerGroup):
-        """Hands over the room and the workers as soon as they exist, so that a start can be cut short."""
-
-        def _create_placement_group(self, *arguments: Any) -> Any:
-            handle = super()._create_placement_group(*arguments)
-            observer.placed(handle.placement_group)
-            return handle
-
-        def _init_train_context_on_workers(
-            self, workers: list[Any], sync_actor: Any, train_context_args: Mapping[str, list[Any]]
-        ) -> None:
-            observer.started(
-                [
-                    WorkerHandle(rank, worker.metadata.pid, worker.metadata.node_id, worker.actor, worker)
-                    for rank, worker in enumerate(workers)
-                ]
-            )
-            # Ray's own method would ask for the controller's actor, and there is none.
-            calls = [
-                worker.actor.init_train_context.remote(
-                    train_run_context=self._train_run_context,
-                    distributed_context=worker.distributed_context,
-                    synchronization_actor=sync_actor,
-                    storage_context=self._storage_context,
-                    worker_callbacks=self._worker_callbacks_to_propagate,
-                    controller_actor=None,
-                    **{name: values[rank] for name, values in train_context_args.items()},
-                )
-                for rank, worker in enumerate(workers)
-            ]
-            ray.get(calls)
-
-    return ObservedGroup
-
-
 class _Controller(controller_module.TrainController):
-    """Polls at the observer's pace. Ray's fixed interval must be either slow to notice or costly."""
+    """Polls at the observer's pace, and at once as a worker ends. A fixed interval is slow or else costly."""
 
-    def __init__(self, observer: Observer, **arguments: Any) -> None:
+    def __init__(self, placement: Placement, observer: Observer, **arguments: Any) -> None:
         self._observer = observer
-        self.worker_group_cls = _observed_group(observer)
+        self.worker_group_cls = group_on(placement, observer)
         self._next_poll = 0.0
+        self._ends: list[Any] | None = None
         super().__init__(**arguments)
 
+    def _sleep_until_poll(self) -> bool:
+        """Whether a worker has ended."""
+        workers, seconds = self._worker_group.get_workers(), max(0, self._next_poll - time.monotonic())
+        if self._ends is None:
+            self._ends = [worker.actor.await_end.remote() for worker in workers]
+        if not self._ends:
+            time.sleep(min(seconds, _ENDING_SECONDS))
+        elif ray.wait(self._ends, timeout=seconds)[0]:
+            self._ends = []
+        return not self._ends
+
     async def _poll_workers(self) -> Any:
-        await asyncio.sleep(self._next_poll - time.monotonic())
+        ending = self._sleep_until_poll()
         if self._observer.aborted:
             raise ray.train.ControllerError(InterruptedError("the driver ended the attempt"))
-        status = self._worker_group.poll_status(timeout=0.1)
+        status = self._worker_group.poll_status(timeout=_ENDING_SECONDS if ending else _ANSWER_SECONDS)
         workers = status.worker_statuses
         self._next_poll = time.monotonic() + self._observer.polled(
             {rank: one.health_report.metrics for rank, one in workers.items() if one.health_report},
@@ -259,8 +193,7 @@ def our_classes_in_ray_train() -> Iterator[None]:
     """Must be open while an `AttemptTrainer` runs. Ray names both classes outright, so both are patched.
 
     Its own checkpoint manager would fail on a torn index before it could be replaced. The actor behind
-    `report` would start cold, and on the driver's node even when that is draining, where nothing starts.
-    Other threads' trainers get Ray's own.
+    `report` has been started ahead of time. Other threads' trainers get Ray's own.
     """
     rays_manager, rays_barrier = controller_module.CheckpointManager, group_module.SynchronizationActor
 
@@ -270,7 +203,9 @@ def our_classes_in_ray_train() -> Iterator[None]:
     class Barrier:
         @staticmethod
         def options(**options: Any) -> Any:
-            return rays_barrier.options(**options | getattr(_this_fit, "barrier", {}))
+            if not hasattr(_this_fit, "barrier"):
+                return rays_barrier.options(**options)
+            return SimpleNamespace(remote=lambda **_: _this_fit.barrier)
 
     with (
         replaced(controller_module, "CheckpointManager", manager),

@@ -18,6 +18,7 @@ from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.driver.supervisor import Supervisor
 from elastic.cluster.nodes.agents import Agents
 from elastic.cluster.nodes.census import Census
+from elastic.cluster.nodes.crew import Crew
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
 from elastic.cluster.policy.bad_nodes import SlowNodes, WrongNodes
@@ -62,6 +63,7 @@ def supervise(
             shipment=shipment,
             train_run=train_run,
             dashboard=dashboard,
+            crew=Crew(agents, ray.runtime_env),
             fleet=fleet,
             agents=agents,
             mark=mark,

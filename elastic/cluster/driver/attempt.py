@@ -14,11 +14,13 @@ from elastic.cluster.driver.logs import RunLog
 from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
+from elastic.cluster.nodes.crew import Crew
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.policy.bad_nodes import SlowNodes
 from elastic.cluster.policy.blame import awaited_ranks, rank_to_blame
 from elastic.cluster.policy.hangs import Hang
 from elastic.cluster.policy.retries import Failure, root_cause
+from elastic.cluster.policy.silence import SilenceWatch
 from elastic.cluster.policy.sizes import Growth
 from elastic.cluster.worker.failures import WorkerError
 from elastic.config.cluster import ClusterConfig
@@ -32,6 +34,12 @@ _SURVEY_SECONDS = 0.5
 _ECHO_SECONDS = 1.0
 """How long to wait for the cause, when all that ranks report is that a peer has gone."""
 _SEEN_BY_PEERS = ("link", "peer")
+_LEAVE_SURVIVORS_SOUND = ("lost", "node_lost", "peer", "ray", "storage", "hub")
+"""After any other failure a process may be the cause, as after a CUDA error, so all are replaced."""
+_LAST_OUTCOMES = ("finished", "corrupted")
+"""Those that no worker outlives."""
+_SETTLING_SECONDS = 2.0
+"""Standbys are started only after this, so that they take no time from the restart."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Attempt:
     number: int
     nodes: Sequence[str]
     group: Group
+    crew: Crew
     fleet: Fleet
     agents: Agents
     dashboard: Dashboard
@@ -65,21 +74,27 @@ class Attempt:
 
     def watch(self) -> Ending:
         """Returns once the workers have ended, or have been told to."""
+        ending = None
         try:
             ending = self._await_ending()
         finally:
-            for worker in self.group.workers:
-                self.agents.end_worker(worker.node_id, worker.pid)
-            if self.group.outcome is None:
-                self.group.abort()
+            self.crew.end_attempt(self.group.abort(), keep=ending is not None and self._keeps_workers(ending))
         if ending.failure:
             self.fleet.roll_call()
             self._notice_drain()
             ending = replace(ending, failure=self._with_nodes(ending.failure))
         return replace(ending, planned=self._planned)
 
+    def _keeps_workers(self, ending: Ending) -> bool:
+        if not self.cluster.reuse_workers or self.stop.cause:
+            return False
+        if ending.failure:
+            return ending.failure.kind in _LEAVE_SURVIVORS_SOUND
+        return ending.outcome is None or ending.outcome.kind not in _LAST_OUTCOMES
+
     def _await_ending(self) -> Ending:
         group, began = self.group, time.monotonic()
+        silence = SilenceWatch(began, self.fleet.remote(self.nodes), self.cluster.silence_timeout)
         surveyed, shown, echo_since = began, False, 0.0
         while True:
             group.changed.wait(_TICK_SECONDS)
@@ -111,6 +126,11 @@ class Attempt:
             if now - surveyed >= _SURVEY_SECONDS:
                 surveyed = now
                 self._plan_ahead(now)
+                if group.heartbeats and now - began > _SETTLING_SECONDS and self.cluster.warm_start:
+                    self.crew.keep_standbys(self.fleet.usable(), self.fleet.barrier_node(self.nodes))
+            if silent := silence.observe(now, group.heard_nodes() | self.agents.heard_nodes()):
+                detail = f"{self._names(silent)} was silent for {self.cluster.silence_timeout:g} s"
+                return Ending(failure=Failure("node_lost", detail))
             if self.stop.at_once:
                 return Ending()
             if not group.heartbeats:
@@ -136,7 +156,7 @@ class Attempt:
         if self._planned is None and any(
             heartbeat.phase != "start" for heartbeat in self.group.heartbeats.values()
         ):
-            possible = len(self.fleet.placement(running=True))
+            possible = len(self.fleet.placement())
             if self.growth.is_due(now, len(self.nodes), possible):
                 self._planned = ("grow", f"there is room for {possible} workers")
 
@@ -161,9 +181,6 @@ class Attempt:
             return Failure(
                 "hang", f"the workers did not start within cluster.start_timeout ({seconds:.0f} s)"
             )
-        # A frozen node fails no call: it only stays silent.
-        if seconds > self.cluster.hang_timeout and (silent := self.fleet.lost(self.nodes)):
-            return Failure("node_lost", f"{self._names(silent)} stopped answering as the workers started")
         return None
 
     def _failures(self) -> list[Failure]:

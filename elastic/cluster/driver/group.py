@@ -3,13 +3,15 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import ray
 
-from elastic.cluster.adapter.train import AttemptTrainer, Placement, TrainRun, WorkerHandle
+from elastic.cluster.adapter.group import Placement, WorkerHandle
+from elastic.cluster.adapter.train import AttemptTrainer, TrainRun
 from elastic.cluster.driver.connection import RAY_THREAD
 from elastic.cluster.policy.blame import Position
 from elastic.cluster.policy.hangs import Hang, HangWatch, Heartbeat
@@ -40,7 +42,7 @@ class Group:
         self.changed = threading.Event()
         self._size = size
         self._watch = HangWatch(time.monotonic(), size, cluster)
-        self._placement_group: Any = None
+        self._answered: deque[int] = deque()
         self._brisk_until = 0.0
 
     def start(self, assignment: Assignment, run: TrainRun, placement: Placement) -> None:
@@ -72,26 +74,28 @@ class Group:
                 positions[asked[answer]] = ray.get(answer)
         return positions
 
-    def abort(self) -> None:
-        """Give the room back now. The thread may wait on a dead node for a while yet, and nobody on it."""
-        self.aborted = True
-        for worker in self.workers:
-            ray.kill(worker.actor)
-        self._release()
+    def heard_nodes(self) -> set[str]:
+        """Those on which a worker has answered a poll since the last call."""
+        return {self.workers[self._answered.popleft()].node_id for _ in range(len(self._answered))}
 
-    def placed(self, placement_group: Any) -> None:
-        self._placement_group = placement_group
-        if self.aborted:
-            self._release()
+    def abort(self) -> Sequence[WorkerHandle]:
+        """Take the workers back. The thread may wait on a dead node for a while yet, and nobody on it."""
+        self.aborted, workers = True, self.workers
+        for worker in workers:
+            worker.take_back()
+        return workers
 
     def started(self, workers: Sequence[WorkerHandle]) -> None:
         self.workers = workers
+        if self.aborted:
+            self.abort()
         self.changed.set()
 
     def polled(self, health: Mapping[int, Any], errors: Mapping[int, BaseException], busy: bool) -> float:
         now = time.monotonic()
         self.hang = self._watch.observe(now, {rank: Heartbeat(**fields) for rank, fields in health.items()})
         self.heartbeats = dict(self._watch.heartbeats)
+        self._answered.extend(health)
         self.errors = {**errors, **self.errors}
         if errors or self.hang:
             self.changed.set()
@@ -100,8 +104,3 @@ class Group:
             self._brisk_until = max(self._brisk_until, now + _BRISK_FOR_SECONDS)
         pace = _BRISK_POLL_SECONDS if now < self._brisk_until else _CALM_POLL_SECONDS
         return max(pace, self._size * _POLL_SECONDS_PER_WORKER)
-
-    def _release(self) -> None:
-        if self._placement_group is not None:
-            with contextlib.suppress(ray.exceptions.RayError):
-                ray.util.remove_placement_group(self._placement_group)

@@ -12,13 +12,14 @@ from typing import TypeVar
 from ray import cloudpickle
 
 from elastic.cluster.adapter.dashboard import Dashboard
-from elastic.cluster.adapter.train import Placement, TrainRun
+from elastic.cluster.adapter.train import TrainRun
 from elastic.cluster.driver.attempt import Attempt, Ending
 from elastic.cluster.driver.group import Group
 from elastic.cluster.driver.logs import RunLog
 from elastic.cluster.driver.steering import Steering
 from elastic.cluster.driver.stopping import StopRequests
 from elastic.cluster.nodes.agents import Agents
+from elastic.cluster.nodes.crew import Crew
 from elastic.cluster.nodes.fleet import Fleet
 from elastic.cluster.nodes.storage_mark import StorageMark
 from elastic.cluster.policy.bad_nodes import SlowNodes, WrongNodes
@@ -58,6 +59,7 @@ class Supervisor:
     shipment: Shipment
     train_run: TrainRun
     dashboard: Dashboard
+    crew: Crew
     fleet: Fleet
     agents: Agents
     mark: StorageMark
@@ -82,7 +84,8 @@ class Supervisor:
             self.retries.note_progress(self._persist(self.train_run.keeper.durable_step))
             self._persist(self.mark.place)
             self.wrong_nodes.remember(self._persist(self.driver.run.history).wrong_nodes)
-            ended = self._attempts()
+            with contextlib.closing(self.crew):
+                ended = self._attempts()
             self._say(None)
             self.train_run.keeper.close()
             self._persist(lambda: self.driver.end_run(ended.state, ended.step, ended.detail))
@@ -175,12 +178,13 @@ class Supervisor:
         group.start(
             Assignment(cloudpickle.dumps(job), self.shipment, writer, gates, memories),
             self.train_run,
-            Placement(nodes, self.fleet.barrier_node(nodes), self.fleet.worker),
+            self.crew.assemble(nodes, self.fleet.worker, self.fleet.barrier_node(nodes)),
         )
         ending = Attempt(
             writer.attempt,
             nodes,
             group,
+            self.crew,
             self.fleet,
             self.agents,
             self.dashboard,
@@ -194,7 +198,7 @@ class Supervisor:
             must_save=self._unsaved,
         ).watch()
         if not group.workers:
-            self.fleet.hold([])  # They never got their room, so it may be someone else's now.
+            self._give_room_back()  # They never got their room, so it may be someone else's now.
         summary, failure = _summary(ending), ending.failure
         _log.info("attempt %d ended: %s\n%s", writer.attempt, summary, failure.traceback if failure else "")
         self.dashboard.attempt_ended(
@@ -226,7 +230,7 @@ class Supervisor:
                 self._say(None)
                 return nodes
             if waited > 1 and not arriving:
-                self.fleet.hold([])  # By now Ray's counts show our old room as free.
+                self._give_room_back()
                 self._say(self.fleet.shortfall())
             self.agents.await_answer(0.25)
         return self.fleet.placement() if self._unsaved and not self.stop.at_once else []
@@ -243,6 +247,10 @@ class Supervisor:
                 "CUDA_VISIBLE_DEVICES, and run the same command. If the task itself gives other results on "
                 "other ranks, set guard.audit_every=0."
             )
+
+    def _give_room_back(self) -> None:
+        self.crew.close()
+        self.fleet.hold([])
 
     def _mended(self, failure: Failure) -> Failure:
         """Damaged tokens end the run only if they cannot be made again. They count as a fault of storage."""

@@ -19,7 +19,7 @@ from elastic.config.schema import RunConfig
 from elastic.errors import ConfigError, TrainingFailedError
 
 _ANSWER_SECONDS = 3.0
-_USUAL_ANSWER_SECONDS = 0.1
+_USUAL_ANSWER_SECONDS = 0.02
 _RESPAWN_SECONDS = 3.0
 _PING_SECONDS = 2.0
 _STACK_SECONDS = 8.0
@@ -39,6 +39,8 @@ class _Post:
     """The call to the agent that is not yet answered."""
     asked_at: float = float("-inf")
     ready: bool = False
+    heard: bool = False
+    """It has answered since `heard_nodes` was last called."""
     problem: str | None = None
     unshared: bool = False
     failed_starts: int = 0
@@ -129,6 +131,13 @@ class Agents:
     def answering(self) -> set[str]:
         return {node_id for node_id, post in self._posts.items() if post.answers}
 
+    def heard_nodes(self) -> set[str]:
+        """Those whose agent has answered since the last call."""
+        heard = {node_id for node_id, post in self._posts.items() if post.heard}
+        for node_id in heard:
+            self._posts[node_id].heard = False
+        return heard
+
     def ready(self) -> set[str]:
         """Unlike `answering`, this has the nodes that are only slow to answer."""
         return {node_id for node_id, post in self._posts.items() if post.ready}
@@ -204,7 +213,7 @@ def _await(posts: Iterable[_Post], timeout: float) -> None:
             well, cause = False, _cause_of_failed_start(error)
         post.question = None
         if well:
-            post.ready, post.problem, post.failed_starts = True, None, 0
+            post.ready, post.heard, post.problem, post.failed_starts = True, True, None, 0
         else:
             post.failed_starts += cause is not None
             post.leave_out(cause or "does not answer")

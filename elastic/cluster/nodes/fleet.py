@@ -49,13 +49,21 @@ class Fleet:
         self._agents.roll_call()
         self.survey()
 
-    def placement(self, *, running: bool = False) -> list[str]:
-        """Where the workers would go. While `running`, ours are part of what Ray counts as in use."""
-        return self._place(self._agents.answering(), running)
+    def placement(self) -> list[str]:
+        """Where the workers would go."""
+        return self._place(self._agents.answering())
+
+    def usable(self) -> list[str]:
+        """The nodes that have workers, or could be given some at once."""
+        return [at for at in self._agents.ready() - self._draining if self._room(at)]
+
+    def remote(self, nodes: Iterable[str]) -> set[str]:
+        """All but the driver's own."""
+        return set(nodes) - {self._census.home}
 
     def placement_without(self, leaving: Collection[str]) -> list[str]:
         """The same without these nodes, or any that is shunned."""
-        return self._place(self._agents.answering() - self._shunned() - set(leaving), running=True)
+        return self._place(self._agents.answering() - self._shunned() - set(leaving))
 
     def with_capacity(self) -> list[str]:
         return [at for at in self._nodes if self._capacity(at)]
@@ -71,9 +79,7 @@ class Fleet:
 
     def can_do_without(self, node_id: str) -> bool:
         """Nodes that have no agent yet count too: they get one once this node is shunned."""
-        return bool(
-            self._place(self._nodes.keys() - self._agents.problems().keys() - {node_id}, running=False)
-        )
+        return bool(self._place(self._nodes.keys() - self._agents.problems().keys() - {node_id}))
 
     def attainable(self) -> int:
         """The workers to ask the autoscaler for. It starts no node for a request beyond its limits."""
@@ -125,17 +131,16 @@ class Fleet:
     def _free(self, node_id: str) -> int:
         return slots(self._nodes[node_id].free, self.worker)
 
-    def _room(self, node_id: str, running: bool = False) -> int:
-        free, held = self._free(node_id), self._held[node_id]
-        # Just after an attempt, Ray's count may or may not show its room as free again.
-        return min(self._capacity(node_id), free + held if running else max(free, held))
+    def _room(self, node_id: str) -> int:
+        """Ray counts our seats as in use, between attempts too."""
+        return min(self._capacity(node_id), self._free(node_id) + self._held[node_id])
 
-    def _place(self, nodes: set[str], running: bool) -> list[str]:
+    def _place(self, nodes: set[str]) -> list[str]:
         now, strikes = time.monotonic(), self._strikes
         rooms = [
             Room(
                 at,
-                self._room(at, running),
+                self._room(at),
                 self._held[at] > 0,
                 strikes.total[at],
                 strikes.is_shunned(at, now),

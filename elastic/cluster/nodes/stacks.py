@@ -5,6 +5,7 @@ import faulthandler
 import os
 import signal
 import time
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ _DUMP = signal.SIGUSR2
 _DUMP_SECONDS = 3
 
 
+@cache
 def offer_stack(scratch: Path) -> None:
     """Run in a worker. The handler is in C, so it runs whoever holds the GIL."""
     path = _stack_file(scratch, psutil.Process())

@@ -28,6 +28,7 @@ def worker_imports(environment: Mapping[str, str]) -> list[str]:
     return [
         f"elastic.training.engine.preload:preload {environment.get(MODEL_VARIABLE, 'gpt2')}",
         "elastic.cluster.adapter.train",
+        "elastic.cluster.adapter.worker",
         "elastic.cluster.nodes.agent",
         "elastic.cluster.worker.host",
     ]

@@ -5,6 +5,7 @@ and it waits 30 s on a dead peer as it leaves. This one only agrees on an addres
 training threads, so a fault there is like any other.
 """
 
+import contextlib
 import os
 import socket
 import uuid
@@ -19,6 +20,7 @@ from ray.train.backend import Backend
 
 from elastic.cluster.runtime import scratch_folder
 from elastic.cluster.worker.position import leave_faults_to_the_driver
+from elastic.cluster.worker.seat import DEVICE_VARIABLE
 from elastic.ranks import COLLECTIVE_TIMEOUT
 
 _RENDEZVOUS_VARIABLE = "ELASTIC_RENDEZVOUS"
@@ -26,8 +28,6 @@ _LOOPBACK = ("127.0.0.1", "::1")
 
 
 class _Rendezvous(Backend):
-    share_cuda_visible_devices = True
-
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(_prepare, address=worker_group.execute_single(0, _choose_address))
 
@@ -37,14 +37,16 @@ class RendezvousConfig(ray.train.torch.TorchConfig):
     def backend_cls(self) -> type:
         return _Rendezvous
 
+    @property
+    def train_func_context(self) -> Any:
+        """Ray's would choose a GPU, and does not know the seat's."""
+        return contextlib.nullcontext
+
 
 def join_process_group() -> None:
     leave_faults_to_the_driver()
-    device = ray.train.torch.get_device()
-    if device.type == "cuda":
-        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes this for the device's number.
     torch.distributed.init_process_group(
-        backend="nccl" if device.type == "cuda" else "gloo",
+        backend="nccl" if DEVICE_VARIABLE in os.environ else "gloo",
         init_method=os.environ[_RENDEZVOUS_VARIABLE],
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
@@ -74,7 +76,8 @@ def _prepare(address: str) -> None:
     places = {
         "RANK": context.get_world_rank(),
         "WORLD_SIZE": context.get_world_size(),
-        "LOCAL_RANK": context.get_local_rank(),
+        # DeepSpeed takes this for the GPU's number.
+        "LOCAL_RANK": os.environ.get(DEVICE_VARIABLE, context.get_local_rank()),
         "LOCAL_WORLD_SIZE": context.get_local_world_size(),
         "NODE_RANK": context.get_node_rank(),
     }

@@ -1,12 +1,13 @@
 """What each of Ray Train's workers runs, and the loop's view of Ray."""
 
 import dataclasses
+import importlib
 import os
 import pickle
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,9 @@ from elastic.cluster.worker.shipping import Shipment
 from elastic.runs.writer import Writer
 from elastic.training.defects import Defects
 from elastic.training.host import Outcome, Phase
+from elastic.training.regroup import WorkerProcess
 
+_process = WorkerProcess()
 _pause, _handover = threading.Event(), threading.Event()
 
 
@@ -45,6 +48,17 @@ class Assignment:
 def request_pause(handover: bool) -> None:
     """The driver calls this in each worker, beside the training thread."""
     (_handover if handover else _pause).set()
+
+
+def warm_up() -> None:
+    """For a standby. On a GPU node the fork server has had to leave DeepSpeed unimported."""
+    importlib.import_module("elastic.training.worker")
+
+
+def leave_attempt(training: threading.Thread, seconds: float, nudge: Callable[[], object]) -> None:
+    _process.leave_attempt(training, seconds, nudge)
+    _pause.clear()
+    _handover.clear()
 
 
 class RayHost:
@@ -80,6 +94,7 @@ class RayHost:
             self._timer.note_slow(slowdowns)
 
     def reached(self, phase: Phase, step: int) -> None:
+        _process.check()
         in_foreground = threading.get_ident() == self._training_thread
         if self._gates:
             self._pass_gate(self._gates, phase, step, in_foreground)
@@ -96,6 +111,7 @@ class RayHost:
             return phase == "step" and (self.wants_pause() or self.wants_handover())
 
         def keep_waiting() -> bool:
+            _process.check()
             with self._lock:
                 if in_foreground:
                     self._timer.end(time.monotonic())  # Time at a gate is no part of any phase.
@@ -131,4 +147,5 @@ def run_worker(assignment: Assignment) -> Outcome:
     except BaseException as error:
         failure = describe_exception(error, host.rank, host.step)
         print(failure.traceback, file=sys.stderr, flush=True)
-        raise WorkerError(failure) from None
+    # Out here, so that the error, which Ray keeps, does not lead back to the model through a traceback.
+    raise WorkerError(failure)

@@ -33,7 +33,8 @@ class Shipment:
         sys.path.extend(one for one in self.import_path if one not in sys.path and os.path.exists(one))
         for root, files in self.roots.items():
             # The copy also serves where the original has been edited: every attempt runs the same code.
-            sys.path.insert(0, root if _is_at(Path(root), files) else str(_copy_to(scratch, files)))
+            place = root if _is_at(Path(root), files) else str(_copy_to(scratch, files))
+            sys.path[:] = [place, *(one for one in sys.path if one != place)]
         importlib.invalidate_caches()
 
 

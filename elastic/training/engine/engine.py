@@ -11,6 +11,7 @@ from torch import nn
 from elastic.models.weights import allocate_parameters
 from elastic.ranks import Ranks
 from elastic.tasks.base import Task
+from elastic.training.engine import teardown
 from elastic.training.engine.accumulation import (
     Accumulator,
     OrderedAccumulator,
@@ -43,9 +44,11 @@ class Engine:
         if config.zero_stage < 3:
             allocate_parameters(model, dtype)
         with empty_shards(model, settings, dtype) if config.zero_stage == 3 else nullcontext():
+            teardown.note_model(self.module)
             engine, *_ = deepspeed.initialize(
                 model=self.module, optimizer=_NoUpdate(trainable), config=settings
             )
+        teardown.note_engine(engine)
         if config.train.exact and config.zero_stage == 3:
             keep_zero_out_of_the_graph(self.module)
         self._partition = partition_of(engine, parameters)
