@@ -1,6 +1,7 @@
-"""Import paths of earlier releases. Each still gives the module that it named."""
+"""Import paths of earlier releases. Each still gives the module or function that it named."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -16,6 +17,7 @@ MOVED = {
     "elastic.training.feed": "elastic.training.step.feed",
     "elastic.training.processes": "elastic.training.local.processes",
     "elastic.training.job": "elastic.training.setup.job",
+    "elastic.training.model": "elastic.training.setup.model",
     "elastic.training.schedules": "elastic.training.optim.schedules",
     "elastic.tasks.bert": "elastic.tasks.pretraining.bert",
     "elastic.tasks.cocondenser": "elastic.tasks.pretraining.cocondenser",
@@ -41,6 +43,17 @@ class _Forwarder:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+def forward(module: str, **homes: str) -> Callable[[str], object]:
+    """The `__getattr__` of a module that some names have left, given the module that each is now in."""
+
+    def find(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(import_module(homes[name]), name)
+
+    return find
 
 
 def install() -> None:

@@ -20,12 +20,14 @@ RELEASED = [
     "elastic.data.packing.Blocks",
     "elastic.models.retnet.RetNetForCausalLM",
     "elastic.models.weights.empty_parameters",
+    "elastic.models.weights.pretrained_weights",
     "elastic.tasks.base.Task",
     "elastic.tasks.padding.pad_batch",
     "elastic.testing.TaskConformance",
     "elastic.train",
     "elastic.training.faults.Fault",
     "elastic.training.local.train_locally",
+    "elastic.training.model.load_model",
 ]
 
 

@@ -8,13 +8,11 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from elastic.config.schema import RunConfig
-from elastic.config.training import duration_seconds
 from elastic.errors import ConfigError
 
 MAX_STEPS = 10**12
 MAX_WHOLE_NUMBER = 2**63 - 1
 MAX_NUMBER = 1e30
-MAX_SECONDS = 10**9
 
 
 class Limit(NamedTuple):
@@ -50,9 +48,6 @@ LIMITS = {
     "cluster.*_workers": Limit(2**16),
     "cluster.cpus_per_worker": _RAY_RESOURCE,
     "cluster.resources.*": _RAY_RESOURCE,
-    "cluster.*_timeout": Limit(MAX_SECONDS),
-    "cluster.grow_after": Limit(MAX_SECONDS),
-    "cluster.avoid_node_for": Limit(MAX_SECONDS),
     "deepspeed.fp16.initial_scale_power": Limit(100),
 }
 """Any other key may go up to MAX_WHOLE_NUMBER or MAX_NUMBER."""
@@ -64,9 +59,6 @@ def check_limits(config: RunConfig) -> None:
     is_built_in = ":" not in config.task.type
     for key, value in _numbers(config.model_dump(exclude=None if is_built_in else {"task"}), ""):
         _check(key, value)
-    every = config.checkpoint.every
-    if isinstance(every, str) and (duration_seconds(every) or 0) > MAX_SECONDS:
-        raise ConfigError(f"checkpoint.every is {every:.40}, but the limit is {MAX_SECONDS:,} seconds")
 
 
 def _check(key: str, value: float) -> None:

@@ -24,7 +24,12 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.models.lazy import LazyTensor, Traced
 from elastic.models.pretrained import LazyWeights, rearranged, unread
 from elastic.models.repository import ADAPTER_CONFIG
-from elastic.models.weights import empty_parameters, outermost_transformers_models, replace_data
+from elastic.models.weights import (
+    drawn_weights,
+    empty_parameters,
+    outermost_transformers_models,
+    replace_data,
+)
 from elastic.seeds import derive_seed
 
 PEFT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"} | {
@@ -106,9 +111,10 @@ def drawn_with_adapters(
     base: nn.Module,
     names: set[str],
     seed: int,
-    draw_base: Callable[[set[str]], Iterable[tuple[str, Tensor]]],
+    draw_base: Callable[[set[str]], Iterable[tuple[str, Tensor]]] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Random values for the named parameters. Each adapter starts as no change: one factor is zero."""
+    draw_base = draw_base or partial(drawn_weights, base, seed=seed)
     first_name = {id(parameter): name for name, parameter in base.named_parameters()}
     copies: dict[str, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters():

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from elastic._moved import forward
 from elastic.errors import ConfigError, RestoreMismatchError
 from elastic.seeds import derive_seed
+
+if not TYPE_CHECKING:
+    __getattr__ = forward(__name__, pretrained_weights="elastic.models.pretrained")
 
 MOST_TENSORS = 100_000
 MOST_PARAMETERS = 4 * 10**12

@@ -79,7 +79,6 @@ def test_a_huge_value_of_any_key_is_refused(huge):
         (f"deepspeed.train_batch_size={10**12}", "train.global_batch is 1,000,000,000,000"),
         ("cluster.resources.disk=1e-9", "cluster.resources.disk is 1e-09, but must be at least 0.0001"),
         ("optimizer.clip=1e-40", "must be at least 1e-12"),
-        ("checkpoint.every=999999999h", "the limit is 1,000,000,000 seconds"),
         ("task={type: condenser, n_head_layers: 1000000}", "task.n_head_layers is 1,000,000"),
     ],
 )
@@ -87,6 +86,12 @@ def test_the_message_names_the_key_and_the_limit(override, message):
     with pytest.raises(ConfigError) as refusal:
         minimal_config(override)
     assert message in str(refusal.value)
+
+
+def test_a_time_that_is_meant_never_to_come_is_accepted():
+    times = ("hang_timeout", "start_timeout", "grow_after", "avoid_node_for")
+    config = minimal_config("checkpoint.every=999999999h", *(f"cluster.{key}=1e12" for key in times))
+    assert [getattr(config.cluster, key) for key in times] == [1e12] * 4
 
 
 def test_a_stored_config_and_a_custom_tasks_options_are_not_limited():

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from elastic.checkpoint.catalog import Catalog
 from elastic.errors import ConfigError, RestoreMismatchError
+from elastic.models.lora import drawn_with_adapters
 from elastic.operations.export import export
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
@@ -49,6 +50,14 @@ def test_a_random_base_is_the_same_with_adapters_as_without(tmp_path):
         for model in ({}, {"lora": {"modules_to_save": ["ln_f", "wpe"]}})
     )
     assert torch.equal(adapted(IDS).logits, plain(IDS).logits)
+
+
+def test_a_task_may_draw_adapters_without_saying_how_the_base_is_drawn(tmp_path):
+    task = Prepared(tiny_config(tmp_path, model={"lora": {}})).task
+    model, expected = task.build_model(), initial_model(task).state_dict()
+    names = {name for name, _ in model.named_parameters()}
+    drawn = dict(drawn_with_adapters(model, task.build_base(), names, task.config.seed))
+    assert drawn.keys() == names and all(torch.equal(drawn[name], expected[name]) for name in names)
 
 
 @pytest.mark.filterwarnings("ignore:Model .* `tie_word_embeddings=True`")
