@@ -7,7 +7,7 @@ import pytest
 
 from elastic import DriverCallback
 from elastic.reports.tracking.callbacks import DriverCallbacks
-from elastic.runs.events import Rewound
+from elastic.runs.events import Amended, Rewound
 from tests.support.callbacks import Watches
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
@@ -20,7 +20,14 @@ def held(tmp_path):
         yield run_and_generation
 
 
-def test_a_replayed_step_is_shown_once_and_whole_and_a_rolled_back_one_again(held):
+@pytest.mark.parametrize(
+    ("undoing", "reason"),
+    [
+        (Rewound(attempt=2, step=3), "rollback"),
+        (Amended(attempt=2, step=3, course=[], undoes_steps=True), "amend"),
+    ],
+)
+def test_a_replayed_step_is_shown_once_and_whole_and_a_changed_one_again(held, undoing, reason):
     (run, generation), seen = held, Watches()
     with closing(DriverCallbacks([seen], pytest.fail)) as callbacks:
         callbacks.start(run)
@@ -33,13 +40,13 @@ def test_a_replayed_step_is_shown_once_and_whole_and_a_rolled_back_one_again(hel
         with attempt(run, generation, 1, workers=3) as recorder:
             record_steps(recorder, range(2, 7))
         eventually(lambda: len(seen.rows) == 5)
-        run.append(Rewound(attempt=2, step=3), generation)
-        with attempt(run, generation, 3, "rollback") as recorder:
+        run.append(undoing, generation)
+        with attempt(run, generation, 3, reason) as recorder:
             record_steps(recorder, [4, 5], loss=1.0)
     shown = [(row["step"], row["loss"]) for row in seen.rows]
     assert shown == [(1, 2), (2, 2), (3, 2), (4, 2), (5, 2), (4, 1), (5, 1)]
     assert seen.rows[2]["eval_loss"] == 2.5
-    assert seen.attempts == [("start", 2), ("worker_lost", 3), ("rollback", 2)]
+    assert seen.attempts == [("start", 2), ("worker_lost", 3), (reason, 2)]
 
 
 def test_a_callback_that_raises_warns_once_and_holds_up_no_other(held):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from elastic.checkpoint.catalog import Catalog
 from elastic.errors import ElasticError
 from elastic.reports.tracking.rows import settled_rows
-from elastic.runs.events import AttemptBegan, Rewound
+from elastic.runs.events import Amended, AttemptBegan, Rewound
 from elastic.runs.history import History
 from elastic.runs.metrics import Row
 from elastic.runs.run import Run
@@ -21,7 +21,7 @@ class DriverCallback:
     stop_reason: str | None = None
 
     def on_row(self, row: Row) -> None:
-        """A step's whole row. A restart shows no step twice; a rollback shows those that it changes."""
+        """A step's whole row. A step is shown again only if a rollback or an amendment has changed it."""
 
     def on_attempt(self, attempt: AttemptBegan) -> None:
         """Workers are being started. It has their number as `workers`, with a `reason` and its `detail`."""
@@ -78,7 +78,7 @@ class DriverCallbacks:
         history = run.history()
         events, self._seen = [*history.since(self._seen)], history
         for event in events:
-            if isinstance(event, Rewound):
+            if isinstance(event, Rewound | Amended):
                 self._step = min(self._step, event.step)
             elif isinstance(event, AttemptBegan):
                 self._call("on_attempt", event)
