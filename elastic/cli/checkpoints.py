@@ -125,7 +125,9 @@ def _row(checkpoint: "Checkpoint") -> dict[str, Any]:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row["eval_metrics"] if "/" not in name))
+    from elastic.runs.metrics import metrics_by_set
+
+    names = [*metrics_by_set(dict.fromkeys(name for row in rows for name in row["eval_metrics"]))]
     return table(
         ["step", "eval loss", *names, "kept for", "size", "saved", "path"],
         (

@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from elastic.config.changes import shown
+from elastic.config.changes import shown, values_of
+from elastic.config.schema import RunConfig
+from elastic.config.validation import validate_section
 from elastic.errors import InputError
 from elastic.reports.charts import Mark, Point, Series, chart
 from elastic.reports.curves import Curves
@@ -75,17 +76,10 @@ def render_comparison(runs: Sequence[Run]) -> str:
 def _read(run: Run, label: str, style: str) -> _Compared:
     status = read_status(run)
     curves = Curves(iter_metrics(run), status.step, initial=read_initial_score(run))
-    config = {key: value for key, value in run.require_record().config.items() if key != "name"}
-    values = dict(_flattened(config))
+    # Validating fills in the keys that were added after the run began.
+    values = values_of(validate_section(RunConfig, run.require_record().config))
+    del values["name"]
     for amendment in status.amendments:
         values |= amendment.values
     settings = {key: shown(value) for key, value in values.items() if value is not None}
     return _Compared(label, style, status, curves, run.history().origin, settings)
-
-
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

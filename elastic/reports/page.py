@@ -12,7 +12,7 @@ from elastic.reports.curves import Curves
 from elastic.reports.status import RunStatus, StatusReader
 from elastic.reports.templates import render
 from elastic.runs.course import described
-from elastic.runs.metrics import iter_metrics
+from elastic.runs.metrics import iter_metrics, metrics_by_set
 from elastic.runs.progress import read_initial_score
 from elastic.runs.run import Run
 
@@ -85,11 +85,10 @@ def _losses(curves: Curves) -> list[Series]:
 
 def _metrics(curves: Curves) -> list[Markup]:
     """A chart for each metric, with a line for each eval set."""
-    charts = []
-    for name in [name for name in curves.eval_metrics if "/" not in name][:_MOST_METRICS]:
-        sets = [(key, curve) for key, curve in curves.eval_metrics.items() if key.endswith(f"/{name}")]
-        series = [Series(key, f"set{n % _SET_STYLES}", curve.points) for n, (key, curve) in enumerate(sets)]
-        whole = Series(name, "eval", curves.eval_metrics[name].points, dots=True)
+    charts, metrics = [], curves.eval_metrics
+    for name, sets in [*metrics_by_set(metrics).items()][:_MOST_METRICS]:
+        series = [Series(key, f"set{n % _SET_STYLES}", metrics[key].points) for n, key in enumerate(sets)]
+        whole = Series(name, "eval", metrics[name].points, dots=True)
         charts.append(chart(name, "step", [*series, whole], y_scale="fit"))
     return charts
 

@@ -3,7 +3,7 @@
 Damage costs only the rows that it touches, and is told: a month of metrics is worth more than one line.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import groupby
 
 from elastic.errors import DamagedRunError, StorageError
@@ -13,7 +13,7 @@ from elastic.runs.run import Run
 from elastic.runs.segments import Header, Row, Segment, decode, has_gap, list_segments, uncovered
 from elastic.runs.storage import Folder
 
-__all__ = ["Row", "iter_metrics", "read_metrics"]
+__all__ = ["Row", "iter_metrics", "metrics_by_set", "read_metrics"]
 
 _READ_TRIES = 8
 _BLOCK_BYTES = 1 << 20
@@ -44,6 +44,20 @@ def iter_metrics(run: Run, after: int = 0) -> Iterator[Row]:
         except FileNotFoundError:
             continue  # A segment was merged into another after the listing.
     raise StorageError(f"{run.folder / 'metrics'} kept changing while it was being read")
+
+
+def metrics_by_set(names: Collection[str]) -> dict[str, list[str]]:
+    """Each of the task's metrics among `names`, with its `SET/NAME` for each eval set.
+
+    A slash alone does not tell them apart: a task's own name may hold one, as `rewards/chosen` does.
+    """
+    found: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: name.count("/")):
+        if (whole := name.partition("/")[2]) in found:
+            found[whole].append(name)
+        else:
+            found[name] = []
+    return found
 
 
 def note_missing_rows(run: Run, first: int, last: int) -> None:

@@ -3,11 +3,13 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
 from elastic.config.load import load_config
 from elastic.runs.events import Adopted, Amended, Amendment, Change, RunEnded, SetAside
+from elastic.runs.run import Run
 from tests.support.cli import elastic
 from tests.support.configs import minimal_config
 from tests.support.records import attempt, held_run, record_steps
@@ -143,3 +145,24 @@ def test_several_runs_are_compared_as_they_were_amended(tmp_path):
     assert (page.count("mark run0"), page.count("mark run1")) == (0, 4)
     assert "optimizer.lr0.1250.5" in page.text and "steered2optimizer.lr=0.5" in page.text
     assert not {tag for tag, _ in page.tags} & {"script", "img"}
+
+
+def test_each_metric_has_a_chart_with_a_line_for_each_set_even_with_a_slash_in_its_name(tmp_path):
+    names = ["accuracy", "rewards/chosen"]
+    metrics = {prefix + name: 0.5 for prefix in ("", "news/", "chat/") for name in names}
+    config = minimal_config(f"storage={tmp_path}")
+    with held_run(config) as (run, generation), attempt(run, generation, 0) as recorder:
+        record_steps(recorder, [1, 2], eval_loss=1, eval_metrics=metrics)
+    page = Page(report(run.location, tmp_path).read_text())
+    charts = [attributes["aria-label"] for tag, attributes in page.tags if tag == "svg"]
+    assert charts[:4] == ["Loss", *names, "Learning rate"]
+    assert all(name in page.text for name in metrics)
+
+
+def test_keys_that_a_run_is_too_old_to_have_are_not_listed_as_differences(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1" / "runs", tmp_path / "runs")
+    old = Run(tmp_path / "runs" / "tiny")
+    with held_run(load_config(old.record().config, [f"storage={tmp_path}", "seed=1"])) as (new, _):
+        assert elastic("report", old.location, new.location, "--to", tmp_path / "both.html").code == 0
+    listed = Page((tmp_path / "both.html").read_text()).text.partition("Settings that differ")[2]
+    assert "seed01" in listed and "copy_every" not in listed
