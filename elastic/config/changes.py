@@ -86,7 +86,15 @@ def may_amend(key: str) -> bool:
 
 def values_of(config: RunConfig) -> dict[str, Any]:
     """Every setting, by dotted key."""
-    return dict(_leaves(config.model_dump(mode="json"), ""))
+    return dict(flattened(config.model_dump(mode="json")))
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def differences(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
@@ -192,16 +200,8 @@ def _fixed(config: RunConfig) -> dict[str, Any]:
         del tree["data"]["eval_fraction"], tree["data"]["eval_max_documents"]
     if config.train.precision != "fp16":
         tree["deepspeed"].pop("fp16", None)
-    fixed = {key: value for key, value in _leaves(tree, "") if not may_change(key)}
+    fixed = {key: value for key, value in flattened(tree) if not may_change(key)}
     if config.train.exact:
         # The order of a kernel's sums follows its number of threads.
         fixed["train.threads"] = config.train.threads or 1
     return fixed
-
-
-def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

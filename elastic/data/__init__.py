@@ -1,1 +1,1 @@
-"""From users' files to a memory-mapped token store, and from there to the plan of a step."""
+"""From users' files to a token store, and from there to the plan of a step."""

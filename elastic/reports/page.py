@@ -65,7 +65,7 @@ def render_report(run: Run) -> str:
         kept=kept,
         generations=_generations(curves),
         described=described,
-        amendments=run.history().amendments,
+        decisions=run.history().decisions,
         config=json.dumps(run.require_record().config, indent=2, ensure_ascii=False),
     )
     return str(page)

@@ -178,7 +178,7 @@ class History:
         return sum(self.summary.spared.get(reason, 0) for reason in reasons)
 
     @property
-    def amendments(self) -> list[Event]:
+    def decisions(self) -> list[Event]:
         """Every event but the beginnings, restores and ends."""
         return [event for event in self.summary.standing if not isinstance(event, _ROUTINE)]
 
@@ -189,7 +189,7 @@ class History:
             Amended(time=one.time, attempt=0, step=one.at_step, course=[one.amendment])
             if isinstance(one, Extended)
             else one
-            for one in self.amendments
+            for one in self.decisions
             if isinstance(one, Amended | Extended)
         ]
 
@@ -207,7 +207,7 @@ class History:
 
     @property
     def rewinds(self) -> list[Rewound]:
-        return [event for event in self.amendments if isinstance(event, Rewound)]
+        return [event for event in self.decisions if isinstance(event, Rewound)]
 
     def total_steps(self, original: int) -> int:
         return self.course[-1].steps if self.course else original
@@ -215,7 +215,7 @@ class History:
     @cached_property
     def skipped_steps(self) -> frozenset[int]:
         return frozenset(
-            step for one in self.amendments if isinstance(one, Rewound | Amended) for step in one.skip
+            step for one in self.decisions if isinstance(one, Rewound | Amended) for step in one.skip
         )
 
     @property
@@ -230,7 +230,7 @@ class History:
     @cached_property
     def damaged(self) -> dict[str, str]:
         """The cause, by checkpoint name."""
-        return {event.checkpoint: event.cause for event in self.amendments if isinstance(event, SetAside)}
+        return {event.checkpoint: event.cause for event in self.decisions if isinstance(event, SetAside)}
 
     @cached_property
     def held(self) -> frozenset[str]:
@@ -241,7 +241,7 @@ class History:
         return self._named_by(Discarded)
 
     def _named_by(self, kind: type[Held | Discarded]) -> frozenset[str]:
-        return frozenset(name for one in self.amendments if isinstance(one, kind) for name in one.checkpoints)
+        return frozenset(name for one in self.decisions if isinstance(one, kind) for name in one.checkpoints)
 
     @property
     def last_restored(self) -> int:

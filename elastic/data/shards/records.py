@@ -11,13 +11,13 @@ carries a checksum of itself.
 import json
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import xxhash
 from pydantic import BaseModel
 
 from elastic.data.shards.shard import TokenShard
 from elastic.errors import NewerFormatError
+from elastic.runs.formats import checksum_of
 from elastic.runs.storage import Folder
 
 FORMAT = 2
@@ -63,7 +63,7 @@ class Record(BaseModel):
 
     def write(self, folder: Folder, name: str, *, durable: bool = True) -> None:
         fields = self.model_dump(mode="json")
-        folder.write(name, json.dumps(fields | {"checksum": _checksum(fields)}).encode(), durable=durable)
+        folder.write(name, json.dumps(fields | {"checksum": checksum_of(fields)}).encode(), durable=durable)
 
 
 class TableRecord(Record):
@@ -120,12 +120,8 @@ def read_record(kind: type[R], folder: Folder, name: str) -> R | None:
         if stored["format"] > FORMAT:
             raise NewerFormatError(f"{folder / name} is from a later release; upgrade elastic")
         is_format_1 = stored["format"] == 1 and "checksum" not in stored
-        if not is_format_1 and stored.pop("checksum") != _checksum(stored):
+        if not is_format_1 and stored.pop("checksum") != checksum_of(stored):
             return None
         return kind.model_validate(stored)
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return None
-
-
-def _checksum(fields: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())

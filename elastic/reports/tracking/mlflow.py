@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from elastic.config.changes import _leaves
+from elastic.config.changes import flattened
 from elastic.reports.status import read_status
 from elastic.reports.tracking.append_only import AppendOnlyMirror
 from elastic.reports.tracking.rows import GENERATION_COLUMNS, GENERATIONS, generations, scalars
@@ -46,7 +46,7 @@ class MlflowMirror(AppendOnlyMirror):
         remote = found[0] if found else client.create_run(experiment, tags={_KEY: key}, run_name=name)
         self._id = remote.info.run_id
         client.update_run(self._id, status="RUNNING")
-        settings = {_legal(key): value for key, value in _leaves(self._settings(), "") if value is not None}
+        settings = {_legal(key): value for key, value in flattened(self._settings()) if value is not None}
         # MLflow refuses to change a parameter, so each keeps the first value that it was given.
         new = [Param(key, str(value)) for key, value in settings.items() if key not in remote.data.params]
         client.log_batch(self._id, params=new, synchronous=True)
