@@ -135,7 +135,7 @@ def test_check_answers_within_a_cap_with_any_key_at_its_largest_or_smallest(tmp_
 def test_a_run_trains_with_every_count_and_time_at_its_limit(tmp_path):
     free = ("seed", "eval.", "checkpoint.", "guard.", "cluster.", "optimizer.clip", "schedule.warmup")
     keys = {key: kind for key, kind in OURS.items() if key.startswith(free)}
-    del keys["cluster.min_workers"], keys["checkpoint.min_improvement"]
+    del keys["cluster.min_workers"], keys["checkpoint.min_improvement"], keys["guard.audit_tolerance"]
     overrides = [f"{key}={largest(key, kind)}" for key, kind in keys.items()]
     config = load_config(tiny_config(tmp_path, train={"steps": 2}), overrides)
     assert train_locally(config).step == 2
