@@ -26,7 +26,7 @@ def config_of(folder, name="run", stage=2, **changes):
 
 
 def mismatches(config):
-    found = [(one.mismatch, one.step) for one in run_of(config).history().rewinds]
+    found = [(one.mismatch, one.step) for one in run_of(config).history().rewinds if one.mismatch]
     return [(one.step, "".join(one.culprits), "".join(one.suspects), back_to) for one, back_to in found]
 
 
