@@ -38,7 +38,7 @@ def await_unpacking() -> None:
     """Return once the other nodes of this machine have the folder, so that what we start finds it whole."""
     import ray
 
-    from elastic.cluster.runtime import on_node
+    from elastic.cluster.runtime import UNCONFINED, on_node
 
     context = ray.get_runtime_context()
     if not context.runtime_env.get("working_dir"):
@@ -46,7 +46,7 @@ def await_unpacking() -> None:
     hosts = {one["NodeID"]: one["NodeManagerAddress"] for one in ray.nodes() if one["Alive"]}
     home = context.get_node_id()
     # A node starts a task only once the task's folder is in place.
-    nothing = ray.remote(num_cpus=0)(lambda: None)
+    nothing = ray.remote(num_cpus=0, **UNCONFINED)(lambda: None)
     calls = [
         nothing.options(label_selector=on_node(node)).remote()
         for node, host in hosts.items()
