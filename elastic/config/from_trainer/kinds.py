@@ -1,4 +1,4 @@
-"""Which task a command trains, or that it is a kind of run that no task here does."""
+"""Which task a command trains, or that it is a kind of run that is not converted."""
 
 import re
 from pathlib import PurePosixPath
@@ -37,6 +37,7 @@ _NOT_CAUSAL = re.compile(
     r"bert|electra|mpnet|xlm-r|(\b|_|um|m|by|code|long)t5|bart|pegasus|opus-mt|nllb|whisper"
 )
 _NOT_TRAINING = ("do_eval", "do_predict", "export_dir", "infer_backend")
+_BY_HAND = "for task classify, seq2seq or dpo, write a config as docs/post-training.md shows"
 _SAY_WHICH = f"if it trains one of {', '.join(TASKS)}, say which with --task"
 
 
@@ -83,7 +84,7 @@ def _refuse_what_does_not_train(draft: Draft) -> None:
 def _stage(draft: Draft) -> str:
     stage = str(draft.take("stage", "sft")).lower()
     if stage not in ("pt", "sft"):
-        raise ConfigError(f"elastic has no task for stage {stage}, only for pt and sft")
+        raise ConfigError(f"init converts the stages pt and sft, and not stage {stage}; {_BY_HAND}")
     return "causal_lm" if stage == "pt" else "sft"
 
 
@@ -131,7 +132,7 @@ def _refuse_by_name(words: set[str], what: str) -> None:
 
 
 def _other_kind(sign: str, kind: str) -> ConfigError:
-    return ConfigError(f"{sign} points to {kind}, and elastic has no task for that; {_SAY_WHICH}")
+    return ConfigError(f"{sign} points to {kind}, which init does not convert; {_BY_HAND}; or {_SAY_WHICH}")
 
 
 def _sft_options(draft: Draft) -> None:

@@ -62,7 +62,7 @@ _ADVICE = {
     "auto_find_batch_size": "the batch is fixed for a run; `elastic check` estimates the memory",
     "save_only_model": "checkpoints always hold what resuming needs; `elastic export` writes the model alone",
     "data_seed": "`seed` decides the order of the data too",
-    "metric_for_best_model": "the best checkpoint is the one with the lowest eval loss",
+    "metric_for_best_model": "the best checkpoint has the lowest eval loss, unless eval.metric is set",
     "config_file": "it could not be read here; it may set the devices, the precision and ZeRO",
 }
 _UNFILLED = re.compile(r"\$[\w{(]|^`")

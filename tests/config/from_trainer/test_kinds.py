@@ -51,7 +51,7 @@ def list_sets(**sets):
         ("python -m trainers.train_kto --seed 1", "preferences"),
         ("python go.py --beta 0.1", "preferences"),
         ("--dataset_name a/b --output_dir Qwen-DPO", "preferences"),
-        (f"{FACTORY} --stage rm", "no task for stage rm"),
+        (f"{FACTORY} --stage rm", "not stage rm"),
         (f"{FACTORY} --stage $STAGE", "stage = $STAGE"),
         (f"{FACTORY} --finetuning_type freeze", "finetuning_type = freeze"),
         (f"{FACTORY} --train_on_prompt", "train_on_prompt"),
