@@ -137,3 +137,11 @@ def test_raw_text_is_cut_between_sentences_into_spans_that_fit(tmp_path):
 def test_data_with_no_pair_of_spans_is_refused(tmp_path):
     with pytest.raises(DataError, match="only one span"):
         Prepared(recipe_config(tmp_path, "cocondenser", rows=[{"spans": [[1, 2, 3]]}]))
+
+
+def test_a_span_is_retrieved_only_if_its_sibling_beats_every_other_held_out_span(tmp_path):
+    task = Prepared(recipe_config(tmp_path, "cocondenser")).task
+    # The last span's nearest is in another micro-batch, and is not its sibling.
+    vectors = torch.tensor([[3.0, 0], [2, 0], [0, 1], [0.9, 1]])
+    outputs = [(torch.tensor([1.0, 2]), vectors[:2]), (torch.tensor([3.0, 6]), vectors[2:])]
+    assert task.metrics(outputs) == {"contrastive_loss": 3, "retrieval_accuracy": 0.75}

@@ -22,6 +22,7 @@ from elastic.tasks.pretraining.masking import Masker
 from elastic.tasks.pretraining.sentences import PartsEncoder, part_edges, random_crop
 
 _SIBLING = "sibling_"
+_QUERIES_AT_ONCE = 1024
 
 
 class SpansEncoder(PartsEncoder):
@@ -115,8 +116,8 @@ class CoCondenser(Condenser):
         sizes = [len(part) for part in vectors]
         losses, gradients = contrastive_losses(torch.cat(vectors))
         return [
-            {"contrastive_losses": loss, "cls_gradients": gradient}
-            for loss, gradient in zip(losses.split(sizes), gradients.split(sizes), strict=True)
+            {"contrastive_losses": loss, "cls_gradients": gradient, "cls_vectors": own}
+            for loss, gradient, own in zip(losses.split(sizes), gradients.split(sizes), vectors, strict=True)
         ]
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -124,6 +125,18 @@ class CoCondenser(Condenser):
         # The second term is zero, and its gradient is the cached one. The loop scales it like any other loss.
         pull = (vectors.float() * batch["cls_gradients"]).sum()
         return {**losses, "contrastive": batch["contrastive_losses"].sum() + (pull - pull.detach())}
+
+    def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        return self.losses(model, batch), (batch["contrastive_losses"], batch["cls_vectors"])
+
+    def metrics(self, outputs: Sequence[Any]) -> Mapping[str, float]:
+        """A span is retrieved if its sibling has the highest score of all the held-out spans."""
+        losses, vectors = (torch.cat(column) for column in zip(*outputs, strict=True))
+        found = 0
+        for rows in torch.arange(len(vectors)).split(_QUERIES_AT_ONCE):
+            scores = (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -torch.inf)
+            found += int((scores.argmax(1) == rows ^ 1).sum())
+        return {"contrastive_loss": losses.double().mean().item(), "retrieval_accuracy": found / len(vectors)}
 
 
 def _spans(pair: Sample) -> list[Sample]:
