@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from elastic.data.packing import Blocks as Blocks
     from elastic.data.rows import RowEncoder as RowEncoder
     from elastic.data.rows import Rows as Rows
+    from elastic.data.rows import list_in as list_in
+    from elastic.data.rows import number_in as number_in
+    from elastic.data.rows import text_in as text_in
     from elastic.errors import CheckpointError as CheckpointError
     from elastic.errors import ConfigError as ConfigError
     from elastic.errors import DataError as DataError
@@ -46,7 +49,9 @@ if TYPE_CHECKING:
     from elastic.reports.tracking.callbacks import DriverCallback as DriverCallback
     from elastic.runs.metrics import read_metrics as read_metrics
     from elastic.runs.run import Run as Run
+    from elastic.tasks.base import Generation as Generation
     from elastic.tasks.base import Task as Task
+    from elastic.tasks.generation import generate as generate
     from elastic.tasks.padding import pad_batch as pad_batch
     from elastic.training.callbacks import Callback as Callback
     from elastic.training.faults import Fault as Fault
@@ -61,7 +66,7 @@ _HOMES = {
     "elastic.config.section": ["Section"],
     "elastic.data.documents": ["Document", "Malformed", "Unusable"],
     "elastic.data.packing": ["Blocks"],
-    "elastic.data.rows": ["RowEncoder", "Rows"],
+    "elastic.data.rows": ["RowEncoder", "Rows", "list_in", "number_in", "text_in"],
     "elastic.errors": [
         "CheckpointError",
         "ConfigError",
@@ -83,7 +88,8 @@ _HOMES = {
     "elastic.reports.tracking.callbacks": ["DriverCallback"],
     "elastic.runs.metrics": ["read_metrics"],
     "elastic.runs.run": ["Run"],
-    "elastic.tasks.base": ["Task"],
+    "elastic.tasks.base": ["Generation", "Task"],
+    "elastic.tasks.generation": ["generate"],
     "elastic.tasks.padding": ["pad_batch"],
     "elastic.training.callbacks": ["Callback"],
     "elastic.training.faults": ["Fault"],

@@ -16,7 +16,8 @@ class TaskConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     type: str = "causal_lm"
-    """`causal_lm`, `sft`, `mlm`, `bert`, `t5`, `condenser`, `cocondenser`, or your `package.module:Class`."""
+    """`causal_lm`, `sft`, `dpo`, `classify`, `seq2seq`, `mlm`, `bert`, `t5`, `condenser`, `cocondenser`,
+    or your `package.module:Class`."""
 
     @property
     def options(self) -> dict[str, Any]:

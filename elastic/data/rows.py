@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.data.chat.values import BrokenRowError, UnusableRowError, as_text, is_blank
+from elastic.data.chat.values import BrokenRowError, UnusableRowError, as_list, as_text, is_blank
 from elastic.data.documents import Document, Malformed, Row, Sample, Unusable
 from elastic.data.ids import describe
 from elastic.data.store import TokenStore
@@ -75,6 +75,13 @@ def number_in(row: Row, field: str) -> float:
     if is_blank(row[field]):
         raise UnusableRowError(f'no number in "{field}"')
     return as_number(row[field], f'field "{field}"')
+
+
+def list_in(row: Row, field: str) -> list[Any]:
+    """The same for a list, which in CSV is JSON, or as Python prints it."""
+    if not (values := as_list(row[field], f'field "{field}"')):
+        raise UnusableRowError(f'no list in "{field}"')
+    return values
 
 
 def as_number(value: object, what: str) -> float:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,7 @@ class Adapted(Task):
             return []
         base = self.build_base()
         found = super().pretrained_weights(base)
-        new = [
-            name for name, parameter in base.named_parameters() if not (parameter.is_meta and name in found)
-        ]
-        return lora.outermost_owners(new)
+        return lora.outermost_owners(name for name, _ in base.named_parameters() if name not in found)
 
     def pretrained_weights(self, model: nn.Module) -> Mapping[str, Tensor]:
         if not (settings := self.config.model.lora):
@@ -95,7 +92,7 @@ def with_lora(recipe: type[Task]) -> type[Task]:
     methods = {name: _unmarked(getattr(Adapted, name)) for name in unmarked}
     for name, wrap in _GIVEN_THE_MODEL.items():
         if getattr(recipe, name) is not getattr(Task, name):
-            methods[name] = wrap(getattr(recipe, name))
+            methods[name] = wraps(getattr(recipe, name))(wrap(getattr(recipe, name)))
     return type(recipe.__name__, (Adapted, recipe), methods)
 
 

@@ -182,6 +182,18 @@ class Task(ABC):
         """In evaluation: what `losses` gives, and what `metrics` needs of this micro-batch, or None."""
         return self.losses(model, batch), None
 
+    def losses_and_output(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        """For `eval_step`: what `losses` gives, and what the model returned to it."""
+        outputs = []
+        with model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
+            losses = self.losses(model, batch)
+        if not outputs:
+            raise ConfigError(
+                f"task {self.config.task.type} uses losses_and_output, but its losses never calls the model "
+                "itself; have eval_step compute both, and losses return eval_step(...)[0]"
+            )
+        return losses, outputs[-1]
+
     def metrics(self, outputs: Sequence[Any]) -> Mapping[str, float]:
         """Named figures from the outputs of `eval_step`, one for each micro-batch, in order and on the CPU.
 

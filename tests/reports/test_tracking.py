@@ -201,3 +201,15 @@ def test_both_mirrors_are_one_run_in_object_storage_across_drivers(s3, tmp_path,
         if not entry.is_dir:
             copy.folder.write(entry.name, run.folder.read(entry.name))
     assert in_tensorboard(copy) == in_wandb(copy)["demo"] == losses((1, 4, 7.0), (5, 9, 9.0))
+
+
+@pytest.mark.ray
+def test_wandb_gets_generations_as_a_table(tmp_path, _wandb_home):
+    config = minimal_config(f"storage={tmp_path}", "tracking.wandb.mode=offline")
+    with held_run(config) as (run, generation), attempt(run, generation, 0) as recorder:
+        record_steps(
+            recorder, [1], generations=[{"set": "eval", "prompt": "a", "output": "b", "reference": "c"}]
+        )
+    WandbMirror(run, config).sync(last=True)
+    (table,) = run.folder.local_path.glob("wandb/offline-run-*/files/media/table/eval/generations*")
+    assert json.loads(table.read_text())["data"] == [["eval", "a", "b", "c"]]

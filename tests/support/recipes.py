@@ -60,6 +60,7 @@ _RECIPES = {
     "dpo": (LLAMA, {"task": {"type": "dpo"}, "data": {"seq_len": 64}}),
     "classify": (BERT | {"initializer_range": 0.2}, {"task": {"type": "classify"}}),
     "seq2seq": (T5, {"task": {"type": "seq2seq"}}),
+    "similarity": (BERT, {"task": {"type": "examples.similarity:Similarity"}}),
     "example": ({"vocab_size": 361}, {"task": {"type": "examples.cloze:Cloze"}, "optimizer": {"lr": 0.01}}),
 }
 
@@ -157,4 +158,19 @@ def _target_rows():
         yield {"source": text[: 12 + number % 17], "target": text[: 3 + number % 5]}
 
 
-_ROWS = {"sft": _answer_rows, "dpo": _preference_rows, "classify": _labelled_rows, "seq2seq": _target_rows}
+def _scored_rows():
+    for number, text in enumerate(paragraphs(80)):
+        yield {
+            "query": text[:9],
+            "passage": text[:14].upper() if number % 2 else text[:11],
+            "score": 1 - number % 2,
+        }
+
+
+_ROWS = {
+    "sft": _answer_rows,
+    "dpo": _preference_rows,
+    "classify": _labelled_rows,
+    "seq2seq": _target_rows,
+    "similarity": _scored_rows,
+}

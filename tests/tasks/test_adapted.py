@@ -1,11 +1,14 @@
 """LoRA on any task."""
 
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 from elastic.operations.export import export
+from elastic.tasks.finetuning.classify import Classify
 from elastic.training.local import train_locally
 from elastic.training.setup.model import initial_model
 from tests.support.recipes import BERT, T5, Prepared, recipe_config, save_base_model
@@ -57,3 +60,31 @@ def test_a_classifiers_adapter_loads_in_peft_and_starts_another_run(tmp_path):
     loaded = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "adapter")
     for model in (loaded, initial_model(again.task)):
         torch.testing.assert_close(prepared.mean_loss(model.eval(), batch), prepared.mean_loss(merged, batch))
+
+
+class _Wrapper(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.body, self.head = AutoModel.from_pretrained(name), torch.nn.Linear(BERT["hidden_size"], 2)
+
+    def forward(self, **inputs):
+        return SimpleNamespace(logits=self.head(self.body(**inputs).last_hidden_state[:, 0]))
+
+
+class Wrapped(Classify):
+    peft_task_type = None
+
+    def build_model(self):
+        return _Wrapper(self.config.model.name)
+
+
+def test_a_base_that_a_task_loads_itself_stays_frozen(tmp_path):
+    source = {"name": save_base_model(tmp_path / "base", 0, AutoModel, BERT), "lora": {"r": 2}}
+    prepared = Prepared(
+        recipe_config(tmp_path, "classify", task={"type": f"{__name__}:Wrapped"}, model=source)
+    )
+    model = initial_model(prepared.task)
+    prepared.mean_loss(model, prepared.batch([0, 1])).backward()
+    moved = [name for name, one in model.named_parameters() if one.grad is not None]
+    assert [name.split(".")[2] for name in moved if ".lora_" not in name] == ["head", "head"]
+    assert any(".lora_" in name for name in moved)

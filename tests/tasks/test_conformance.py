@@ -62,6 +62,7 @@ FURTHER_CONFIGS = {
     "cocondenser_lora": lambda folder: recipe_config(
         folder, "cocondenser", train=STEPS, model={"lora": {"r": 3}}
     ),
+    "similarity": lambda folder: recipe_config(folder, "similarity", train=STEPS),
     "t5_adafactor": lambda folder: recipe_config(
         folder, "t5", stage=0, train=STEPS, optimizer={"type": "adafactor", "eps": 1e-8, "weight_decay": 0}
     ),

@@ -1,17 +1,26 @@
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, BertConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    BertConfig,
+)
 
 from elastic.config.load import load_config
 from elastic.config.validation import validate_section
 from elastic.data.tokenizers import byte_tokenizer
 from elastic.models.condenser import attach_head
+from elastic.operations.rescore import score_initial_weights
 from elastic.tasks.registry import task_class
 from elastic.training.local import train_locally
-from tests.support.recipes import RETNET, Prepared
+from tests.support.recipes import BERT, LLAMA, RETNET, T5, Prepared, save_base_model
 from tests.support.runs import column, write_corpus
 
 ROOT = Path(__file__).parents[2]
@@ -88,5 +97,34 @@ def test_an_all_auto_zero2_file_trains_retnet_for_epochs_in_7_micro_batches_of_1
     assert column(config, "loss")[-1] < column(config, "loss")[0] - 0.5
 
 
-def test_the_docs_show_the_example_task_as_it_is():
-    assert Path("examples/cloze.py").read_text() in Path("docs/tasks.md").read_text(encoding="utf-8")
+@pytest.fixture(scope="module")
+def docstring_rows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, ROOT / "examples" / "docstring_rows.py", folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("path", "auto_class", "family"),
+    [
+        ("configs/classify", AutoModel, BERT),
+        ("configs/seq2seq", AutoModelForSeq2SeqLM, T5),
+        ("configs/dpo", AutoModelForCausalLM, LLAMA),
+        ("configs/cocondenser-tiny", AutoModelForMaskedLM, BERT),
+        ("examples/similarity", AutoModel, BERT),
+    ],
+    ids=["classify", "seq2seq", "dpo", "cocondenser", "similarity"],
+)
+def test_configs_for_hub_models_run_on_their_data_with_a_stand_in(
+    docstring_rows, tmp_path, path, auto_class, family
+):
+    data = docstring_rows / Path(load_config(f"{path}.yaml").data.train_sets[0].files[0]).name
+    base = save_base_model(tmp_path / "base", 0, auto_class, family)
+    overrides = [f"storage={tmp_path}", f"data.train={data}", f"model.name={base}", "eval.max_samples=8"]
+    score = score_initial_weights(Prepared(load_config(f"{path}.yaml", overrides)).job)
+    assert math.isfinite(score.for_ranking) and score.metrics
+
+
+@pytest.mark.parametrize("name", ["cloze", "similarity"])
+def test_the_docs_show_an_example_task_as_it_is(name):
+    assert Path(f"examples/{name}.py").read_text() in Path("docs/tasks.md").read_text(encoding="utf-8")

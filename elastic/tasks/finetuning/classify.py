@@ -1,6 +1,6 @@
 """Classification and regression of a text or a pair, on `AutoModelForSequenceClassification`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -44,6 +44,11 @@ _PROBLEM_TYPES: dict[Problem, str] = {
     "regression": "regression",
 }
 _PROBLEMS = {theirs: ours for ours, theirs in _PROBLEM_TYPES.items()}
+_LOSSES: dict[Problem, Callable[..., Tensor]] = {
+    "single_label": functional.cross_entropy,
+    "multi_label": functional.binary_cross_entropy_with_logits,
+    "regression": functional.mse_loss,
+}
 _SET_BY_THE_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 
 
@@ -210,19 +215,15 @@ class Classify(Task):
         return {"labels": batch["label"].numel()}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self.eval_step(model, batch)[0]
+        logits = model(**{name: values for name, values in batch.items() if name != "label"}).logits
+        return {"labels": _LOSSES[self.labels.problem](logits.float(), batch["label"], reduction="sum")}
 
     def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        inputs, label = {name: values for name, values in batch.items() if name != "label"}, batch["label"]
-        logits = model(**inputs).logits.float()
-        if self.labels.problem == "single_label":
-            loss, predicted = functional.cross_entropy(logits, label, reduction="sum"), logits.argmax(-1)
-        elif self.labels.problem == "multi_label":
-            loss = functional.binary_cross_entropy_with_logits(logits, label, reduction="sum")
-            predicted, label = logits > 0, label >= 0.5
-        else:
-            loss, predicted = functional.mse_loss(logits, label, reduction="sum"), logits
-        return {"labels": loss}, (predicted, label)
+        losses, output = self.losses_and_output(model, batch)
+        logits, label = output.logits.float(), batch["label"]
+        if self.labels.problem == "multi_label":
+            return losses, (logits > 0, label >= 0.5)
+        return losses, (logits.argmax(-1) if self.labels.problem == "single_label" else logits, label)
 
     def metrics(self, outputs: Sequence[Any]) -> Mapping[str, float]:
         predicted, labels = (torch.cat(column).numpy() for column in zip(*outputs, strict=True))

@@ -1,5 +1,6 @@
 """Direct preference optimisation: raise the chosen answer's odds over the rejected one's."""
 
+import inspect
 import math
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
@@ -95,7 +96,7 @@ class Dpo(ChatTask):
         return self.vet_causality()
 
     def reference_scores(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._log_probabilities(model, batch)[0]
+        return _log_probabilities(self._forward(model, batch), batch)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         pairs = len(batch[REFERENCE])
@@ -103,21 +104,26 @@ class Dpo(ChatTask):
         return {"pairs": pairs, **sft, **self.router_counts()}
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self.eval_step(model, batch)[0]
-
-    def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        scores, output = self._log_probabilities(model, batch)
+        output = self._forward(model, batch)
+        scores = _log_probabilities(output, batch)
         gains, options = scores - batch[REFERENCE], self.options
         losses = {"pairs": self._pair_losses(gains, batch).sum(), **self.router_losses(output)}
         if options.sft_weight:
             losses["sft"] = -options.sft_weight * scores[:, 0].sum()
-        chosen, rejected = (options.beta * gains).unbind(1)
+        return losses
+
+    def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        losses, output = self.losses_and_output(model, batch)
+        chosen, rejected = (
+            self.options.beta * (_log_probabilities(output, batch) - batch[REFERENCE])
+        ).unbind(1)
         return losses, dict(
             zip(_METRICS, (chosen > rejected, chosen - rejected, chosen, rejected), strict=True)
         )
 
     def metric_names(self) -> Collection[str] | None:
-        return _METRICS if type(self).eval_step is Dpo.eval_step and not self.defines("metrics") else None
+        is_own = inspect.unwrap(type(self).eval_step) is Dpo.eval_step and not self.defines("metrics")
+        return _METRICS if is_own else None
 
     def _pair_losses(self, gains: Tensor, batch: Batch) -> Tensor:
         """`gains` are the two answers' log-probabilities, less the reference's."""
@@ -131,26 +137,30 @@ class Dpo(ChatTask):
         as_given, reversed_ = functional.softplus(-margin), functional.softplus(margin)
         return ((1 - flipped) * as_given - flipped * reversed_) / (1 - 2 * flipped)
 
-    def _log_probabilities(self, model: Any, batch: Batch) -> tuple[Tensor, Any]:
-        """Of each pair's two answers, and the model's output."""
-        ids, places, narrowed = batch["input_ids"], batch["places"], []
+    def _forward(self, model: Any, batch: Batch) -> Any:
+        ids, places = batch["input_ids"], batch["places"]
 
         def only_answers(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
             """The logits of prompts and padding are never made."""
             if len(inputs) != 1 or inputs[0].shape[:-1] != ids.shape:
                 return None
-            narrowed.append(True)
             return inputs[0].flatten(0, 1).index_select(0, places)[None]
 
         head = model.get_output_embeddings()
         hook = nullcontext() if head is None else head.register_forward_pre_hook(only_answers)
         with hook, self.routing_real_tokens(model, batch):
-            output = model(input_ids=ids, use_cache=False)
-        logits = output.logits[0] if narrowed else output.logits.flatten(0, 1).index_select(0, places)
-        by_token = -functional.cross_entropy(logits.float(), batch["targets"], reduction="none")
-        # Summed along rows, since adding by index has no fixed order on a GPU.
-        by_place = by_token.new_zeros(ids.numel()).index_copy(0, places, by_token)
-        return by_place.view(ids.shape).sum(1).view(2, -1).T, output
+            return model(input_ids=ids, use_cache=False)
+
+
+def _log_probabilities(output: Any, batch: Batch) -> Tensor:
+    """Of each pair's two answers."""
+    ids, places = batch["input_ids"], batch["places"]
+    has_only_answers = len(output.logits) == 1  # A batch has at least two rows.
+    logits = output.logits[0] if has_only_answers else output.logits.flatten(0, 1).index_select(0, places)
+    by_token = -functional.cross_entropy(logits.float(), batch["targets"], reduction="none")
+    # Summed along rows, since adding by index has no fixed order on a GPU.
+    by_place = by_token.new_zeros(ids.numel()).index_copy(0, places, by_token)
+    return by_place.view(ids.shape).sum(1).view(2, -1).T
 
 
 def _pair(document: Document) -> Sample:

@@ -162,9 +162,7 @@ class Seq2Seq(EncoderDecoder):
         return super().build_model()
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self._losses(self.logits(model, batch), batch["labels"])
-
-    def _losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits, labels = self.logits(model, batch), batch["labels"]
         flat, smoothing = logits.flatten(0, 1).float(), self.options.label_smoothing
         return {
             "tokens": functional.cross_entropy(
@@ -173,7 +171,8 @@ class Seq2Seq(EncoderDecoder):
         }
 
     def eval_step(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], Any]:
-        logits, labels = self.logits(model, batch), batch["labels"]
+        losses, returned = self.losses_and_output(model, batch)
+        logits, labels = returned.logits, batch["labels"]
         output: dict[str, Any] = {
             "right": (logits.argmax(-1) == labels).sum(),
             "tokens": (labels != IGNORED).sum(),
@@ -182,7 +181,7 @@ class Seq2Seq(EncoderDecoder):
             pairs = list(zip(self._answers(model, batch, self.target_len), self._texts(labels), strict=True))
             output["scores"] = [metrics.text_scores(*pair) for pair in pairs]
             output["chrf"] = sum(metrics.chrf_counts(*pair) for pair in pairs)
-        return self._losses(logits, labels), output
+        return losses, output
 
     def metrics(self, outputs: Sequence[Any]) -> Mapping[str, float]:
         right, tokens = (sum(int(one[key]) for one in outputs) for key in ("right", "tokens"))

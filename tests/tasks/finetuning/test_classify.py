@@ -8,9 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from elastic.cli.status import describe
 from elastic.errors import ConfigError, DataError
 from elastic.operations.export import export
 from elastic.operations.rescore import score_initial_weights
+from elastic.reports.page import render_report
+from elastic.reports.status import read_status
+from elastic.tasks.finetuning.classify import Classify
 from elastic.training.local import train_locally
 from elastic.training.setup.model import base_warnings, initial_model
 from tests.support.recipes import BERT, LLAMA, Prepared, recipe_config, save_base_model
@@ -167,3 +171,19 @@ def test_the_export_names_its_labels_and_has_the_recorded_accuracy(tmp_path):
         for n, row in zip(logits.argmax(1).tolist(), rows, strict=True)
     ]
     assert column(config, "eval_metrics")[-1]["accuracy"] == pytest.approx(np.mean(right))
+    assert f"accuracy {np.mean(right):.4g}" in describe(read_status(run_of(config)))
+    assert "macro_f1" in render_report(run_of(config))
+
+
+class Doubled(Classify):
+    def losses(self, model, batch):
+        return {term: 2 * loss for term, loss in super().losses(model, batch).items()}
+
+
+@pytest.mark.parametrize("model", [{}, {"lora": {"r": 2}}], ids=["whole", "lora"])
+def test_a_subclass_with_its_own_loss_is_evaluated_by_it_and_keeps_the_metrics(tmp_path, model):
+    plain, doubled = (
+        score_initial_weights(labelled(tmp_path, [0, 1, 1], task={"type": name}, model=model).job)
+        for name in ("classify", f"{__name__}:Doubled")
+    )
+    assert (doubled.loss, doubled.metrics) == (2 * plain.loss, plain.metrics)
