@@ -66,7 +66,7 @@ soak: install
 	scripts/offline $(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Each needs the machine to itself. `make bench BENCHMARKS=steps` runs one.
-BENCHMARKS ?= recovery goodput copies bad_machines checkpoints steps exact growth scale
+BENCHMARKS ?= recovery goodput copies bad_machines checkpoints steps trainer exact growth scale
 
 bench: install corpus
 	for name in $(BENCHMARKS); do scripts/offline $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done

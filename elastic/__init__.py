@@ -12,6 +12,8 @@ from elastic import errors as errors
 
 if TYPE_CHECKING:
     from elastic.api.train import train as train
+    from elastic.api.trainer.front import Seq2SeqTrainer as Seq2SeqTrainer
+    from elastic.api.trainer.front import Trainer as Trainer
     from elastic.checkpoint.catalog import Catalog as Catalog
     from elastic.checkpoint.catalog import Checkpoint as Checkpoint
     from elastic.config.load import load_config as load_config
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from elastic.errors import ElasticError as ElasticError
     from elastic.errors import InputError as InputError
     from elastic.errors import RunHeldError as RunHeldError
+    from elastic.errors import RunStoppedError as RunStoppedError
     from elastic.errors import StorageError as StorageError
     from elastic.errors import TrainingFailedError as TrainingFailedError
     from elastic.models.weights import empty_parameters as empty_parameters
@@ -60,6 +63,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "elastic.api.train": ["train"],
+    "elastic.api.trainer.front": ["Seq2SeqTrainer", "Trainer"],
     "elastic.checkpoint.catalog": ["Catalog", "Checkpoint"],
     "elastic.config.load": ["load_config"],
     "elastic.config.schema": ["RunConfig"],
@@ -75,6 +79,7 @@ _HOMES = {
         "ElasticError",
         "InputError",
         "RunHeldError",
+        "RunStoppedError",
         "StorageError",
         "TrainingFailedError",
     ],

@@ -79,5 +79,9 @@ class DivergedError(ElasticError):
     """Training diverged, and the guard may not roll back."""
 
 
+class RunStoppedError(ElasticError):
+    """A script's run was asked to stop before its end. It is saved, and the same script goes on."""
+
+
 class TrainingFailedError(ElasticError):
     """The workers failed in a way that retrying did not or cannot mend."""

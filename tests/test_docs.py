@@ -1,8 +1,8 @@
 """The manual is true: its commands parse and run, its configs fit the schema, and its links lead somewhere.
 
 A `bash` block is run unless it needs a cluster, a cloud or a package index, or follows a comment of the form
-`<!-- not run: reason -->`. Those are still parsed. A `yaml` block whose first line is `# NAME.yaml` is saved under that
-name, and a tiny model stands in for each that the manual takes from the Hub.
+`<!-- not run: reason -->`. Those are still parsed. A block whose first line is `# NAME.yaml` or
+`# NAME.py` is saved under that name, and a tiny model stands in for each that the manual takes from the Hub.
 """
 
 import importlib.util
@@ -38,7 +38,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGH = [ROOT / "docs" / name for name in ("commands.md", "monitoring.md", "from-trainer.md")]
 """One story, told over three pages."""
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-GUIDES = [TUTORIAL, ROOT / "docs" / "fine-tune-on-your-data.md", ROOT / "docs" / "troubleshooting.md"]
+GUIDES = [
+    TUTORIAL,
+    *(
+        ROOT / "docs" / f"{name}.md"
+        for name in ("fine-tune-on-your-data", "move-a-trainer-script", "troubleshooting")
+    ),
+]
 """Their Python is a step of the story, and so is run too."""
 HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 
@@ -133,7 +139,7 @@ def run_blocks(found, folder, languages=("bash",)):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     programs = {"bash": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
     for block in found:
-        if named := re.match(r"# ([\w-]+\.yaml)\n", block.text):
+        if named := re.match(r"# ([\w-]+\.(?:yaml|py))\n", block.text):
             (folder / named[1]).write_text(block.text)
         elif block.runs and block.language in languages:
             command = [*programs[block.language], block.text]

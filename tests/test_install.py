@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.own_script import write_script
 from tests.support.runs import write_corpus
 
 ROOT = Path(__file__).parents[1]
@@ -39,24 +40,31 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.ray
-@pytest.mark.parametrize("requirement_of", [from_wheel, from_git])
-def test_installed_outside_the_checkout_it_writes_a_starter_trains_and_reports(tmp_path, requirement_of):
-    source, environment, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
+@pytest.fixture(scope="module", params=[from_wheel, from_git])
+def environment(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    source, environment = folder / "source", folder / "venv"
     shutil.copytree(ROOT / "elastic", source / "elastic", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     venv.create(environment, symlinks=True)
-    python, elastic = environment / "bin" / "python", environment / "bin" / "elastic"
+    python = environment / "bin" / "python"
     # A plain path lends the dependencies, but not the hook by which an editable install finds the checkout.
     (next(environment.glob("lib/*/site-packages")) / "dependencies.pth").write_text(
         sysconfig.get_path("purelib")
     )
-    run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement_of(source), cwd=tmp_path)
+    run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", request.param(source), cwd=folder)
     shutil.rmtree(source)
+    assert run(python, "-c", "import elastic; print(elastic.__file__)", cwd=folder).startswith(
+        str(environment)
+    )
+    return environment
 
+
+@pytest.mark.ray
+def test_installed_outside_the_checkout_it_writes_a_starter_trains_and_reports(environment, tmp_path):
+    elastic, work = environment / "bin" / "elastic", tmp_path / "work"
     corpus = write_corpus(work)
-    assert run(python, "-c", "import elastic; print(elastic.__file__)", cwd=work).startswith(str(environment))
     run(elastic, "init", cwd=work)
     run(
         elastic,
@@ -71,3 +79,17 @@ def test_installed_outside_the_checkout_it_writes_a_starter_trains_and_reports(t
     assert (status["state"], status["durable_step"]) == ("finished", 3)
     run(elastic, "report", "runs/my-run", cwd=work)
     assert list((work / "runs" / "my-run" / "tensorboard").iterdir())
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    "environment", [from_wheel, pytest.param(from_git, marks=pytest.mark.long)], indirect=True
+)
+def test_installed_outside_the_checkout_it_runs_a_trainer_script(environment, tmp_path):
+    write_script(tmp_path, "elastic")
+    run(environment / "bin" / "python", "train.py", "out", "{}", cwd=tmp_path)
+    seen, _ = json.loads((tmp_path / "out" / "result.json").read_text())
+    status = json.loads(
+        run(environment / "bin" / "elastic", "status", "out/_elastic/out", "--json", cwd=tmp_path)
+    )
+    assert (seen, status["state"], status["durable_step"]) == ([*range(1, 9)], "finished", 8)

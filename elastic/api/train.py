@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from elastic.config.load import ConfigSource
+from elastic.config.schema import RunConfig
 from elastic.operations.locate import config_of
 from elastic.reports.follow import Follower
 from elastic.reports.status import RunStatus
@@ -11,6 +13,9 @@ from elastic.reports.terminal import Terminal
 from elastic.reports.tracking import Trackers
 from elastic.reports.tracking.callbacks import DriverCallback, DriverCallbacks
 from elastic.runs.run import Run
+
+if TYPE_CHECKING:
+    from elastic.training.setup.job import Job
 
 
 def train(
@@ -27,7 +32,13 @@ def train(
     are printed. Of `callbacks`, an `elastic.Callback` runs in the workers. An `elastic.DriverCallback` or
     a `ray.train.UserCallback` runs in this process.
     """
-    loaded = config_of(config, overrides)
+    return follow(config_of(config, overrides), quiet=quiet, callbacks=callbacks)
+
+
+def follow(
+    loaded: RunConfig, *, prepared: "Job | None" = None, quiet: bool = False, callbacks: Sequence[object] = ()
+) -> RunStatus:
+    """Drive the run, and show it in the terminal and the trackers."""
     with closing(Terminal(quiet)) as terminal:
         # The terminal and the trackers follow what the run writes to storage.
         follower, trackers = Follower(terminal), Trackers(loaded, terminal.warn)
@@ -43,6 +54,7 @@ def train(
         with closing(watching), closing(trackers), closing(follower):
             status = drive(
                 loaded,
+                prepared=prepared,
                 on_prepare=terminal.preparing,
                 on_start=start,
                 on_warning=terminal.warn,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from elastic.config.files import parse_value
+from elastic.config.model import SCRIPT
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
 from elastic.errors import ConfigError
@@ -84,6 +85,14 @@ def may_amend(key: str) -> bool:
     return is_among(key, AMENDABLE)
 
 
+def amendable_in(config: RunConfig) -> tuple[str, ...]:
+    """A script decides its own batches, and a scheduler of its own gives each step's rate."""
+    if config.task.type != SCRIPT:
+        return AMENDABLE
+    rates = () if "scheduler" in config.task.options else ("train.steps", "optimizer.lr", "schedule")
+    return (*rates, "optimizer.clip", "optimizer.betas", "optimizer.eps", "checkpoint", "guard")
+
+
 def values_of(config: RunConfig) -> dict[str, Any]:
     """Every setting, by dotted key."""
     return dict(flattened(config.model_dump(mode="json")))
@@ -124,7 +133,7 @@ def check_same_run(expected: RunConfig, config: RunConfig) -> None:
     every = differences(expected, config)
     # The others only came into view, as `data.eval_fraction` does when `data.eval` is removed.
     keys = [key for key in changed if key in every] or [*changed]
-    if fixed := [key for key in keys if not may_amend(key)]:
+    if fixed := [key for key in keys if not is_among(key, amendable_in(expected))]:
         lines.append(
             f"No amendment can change {', '.join(fixed)}. Put the earlier values back, or choose another "
             "name to start a new run."

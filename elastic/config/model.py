@@ -9,6 +9,9 @@ from elastic.config.section import Section
 Rank = Annotated[int, Field(gt=0, le=1 << 16)]
 Token = Annotated[str, Field(min_length=1)]
 
+SCRIPT = "trainer"
+"""The `task.type` of a run that `elastic.Trainer` makes, whose model and data exist only in its script."""
+
 
 class TaskConfig(Section):
     """What the model learns. Keys beside `type` are that task's options."""

@@ -34,6 +34,21 @@ def scored_pass(model: Any, labels: Tensor, **inputs: Tensor) -> tuple[Tensor, A
     return output.logits.sum(), output
 
 
+def loss_is_cross_entropy(model: Any) -> bool:
+    """Whether the model's own loss is `scored_pass` over `num_items_in_batch`, with no term of its own."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        return False
+    device, items = head.weight.device, 7
+    tokens = torch.tensor([[1, 3, 2, 5]], device=device) % head.out_features
+    marker = torch.linspace(-8, 8, head.out_features, device=device).repeat(*tokens.shape, 1)
+    devices = [device] if tokens.is_cuda else []
+    with torch.no_grad(), torch.random.fork_rng(devices), _forward_replaced(head, lambda _: marker.clone()):
+        output = model(input_ids=tokens, labels=tokens, num_items_in_batch=items, return_dict=True)
+    expected = F.cross_entropy(marker[0, :-1], tokens[0, 1:], reduction="sum") / items
+    return output.get("aux_loss") is None and torch.allclose(output.loss.float(), expected, rtol=1e-6)
+
+
 def chunked_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """`cross_entropy(linear(hidden, weight, bias), targets, reduction="sum")`, a few rows at a time."""
     return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, torch.is_grad_enabled())

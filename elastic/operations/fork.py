@@ -12,6 +12,7 @@ from elastic.checkpoint.manifest import MANIFEST, checksum
 from elastic.checkpoint.verify import verify
 from elastic.config.changes import is_among, may_amend, may_change
 from elastic.config.load import load_config
+from elastic.config.model import SCRIPT
 from elastic.data.prepare import Progress
 from elastic.errors import CheckpointError, DamagedCheckpointError, InputError, StorageError
 from elastic.operations.adopt import adopting, refuse_existing
@@ -55,6 +56,11 @@ def fork_run(
     free = [one for one in overrides if may_change(key_of(one)) and not may_amend(key_of(one))]
     amending = [one for one in overrides if one not in free]
     config = load_config(config_of(parent).as_given() | {"name": name}, free)
+    if config.task.type == SCRIPT:
+        raise InputError(
+            "this run belongs to a script that uses elastic.Trainer, and a fork would have none; copy the "
+            "script's output_dir instead, and amend or rewind the copy"
+        )
     refuse_existing(Run(config.run_location), "fork")
     proposal: Proposal | None = None
     for _ in range(_TRIES):

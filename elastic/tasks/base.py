@@ -163,6 +163,10 @@ class Task(ABC):
     def counts(self, batch: Batch) -> dict[str, int]:
         """For each term of the loss, how many things it sums over: tokens, masked positions, pairs."""
 
+    def is_filler(self, batch: Batch) -> bool:
+        """Whether the micro-batch only makes up a short step, and is to count for nothing."""
+        return False
+
     def whole_step(self, gather: Gather) -> Sequence[Batch] | None:
         """An optional pass over the whole step before training on it; returns extra fields by micro-batch.
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 
+from elastic.config.model import SCRIPT
 from elastic.config.validation import nearest
 from elastic.errors import ConfigError
 from elastic.tasks.base import Task
@@ -23,6 +24,11 @@ BUILT_IN = {
 
 
 def task_class(name: str) -> type[Task]:
+    if name == SCRIPT:
+        raise ConfigError(
+            "this run belongs to a script that uses elastic.Trainer, and only that has its model and data. "
+            "Run it again to go on; in it, trainer.load_checkpoint and trainer.save_model export a checkpoint"
+        )
     path = BUILT_IN.get(name, name)
     if not all(path.partition(":")):
         near = nearest(name, list(BUILT_IN))

@@ -215,6 +215,16 @@ class CallbackRunner:
             self._recorder.notice(warning, "warning")
 
 
+def state_in(run_state: Mapping[str, Any], name: str) -> Any:
+    """What the callback of that name had as its `state_dict` at a checkpoint."""
+    return json.loads(run_state[_PART]["states"][name])
+
+
+def run_state_with(states: Mapping[str, Any]) -> dict[str, Any]:
+    """For a checkpoint that is made outside the loop."""
+    return {_PART: {"states": {name: json.dumps(state) for name, state in states.items()}}}
+
+
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     """Those that share a name are told apart by their order."""
     seen, named = Counter[str](), {}

@@ -1,7 +1,6 @@
 """Starting a run, or resuming it, or finding it finished."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +25,7 @@ from elastic.runs.run import Run
 from elastic.runs.storage import Folder
 from elastic.training.callbacks import Callback
 from elastic.training.driver import driving, is_finished, needs_no_driver
-from elastic.training.setup.job import MODEL, Job
+from elastic.training.setup.job import Job
 
 
 def drive(
@@ -67,7 +66,10 @@ def drive(
                 return read_status(run)
             if on_start:
                 on_start(run)
-        with RunLog(run, driver.lease.generation) as log, connect(job.config, model_type(job), log) as ray:
+        with (
+            RunLog(run, driver.lease.generation) as log,
+            connect(job.config, " ".join(job.preloads()), log) as ray,
+        ):
             stop.claim_signals()
             # Only now: Ray Train takes seconds to import, and the fork server is importing meanwhile.
             from elastic.cluster.driver.assembly import supervise
@@ -97,7 +99,3 @@ def _marking_storage_failures() -> Iterator[None]:
         if cause and in_ray_job():
             error.args = (f"{error}\n{STORAGE_FAILED_EARLY}",)
         raise
-
-
-def model_type(job: Job) -> str:
-    return str(json.loads(job.assets.get(f"{MODEL}config.json", "{}")).get("model_type", ""))

@@ -6,9 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
-from elastic.config.changes import LENGTH, differences, is_among, may_amend, may_change, with_values
+from elastic.config.changes import (
+    LENGTH,
+    amendable_in,
+    differences,
+    is_among,
+    may_amend,
+    may_change,
+    with_values,
+)
 from elastic.config.limits import check_limits
 from elastic.config.load import load_config
+from elastic.config.model import SCRIPT
 from elastic.config.optimization import READ_BY
 from elastic.config.schema import RunConfig
 from elastic.data.prepared import PreparedData
@@ -74,6 +83,7 @@ def propose(
     keys = {*map(key_of, overrides), *differences(*configs)}
     _refuse_fixed(run, differences(*configs))
     _refuse_other_state(*configs)
+    _refuse_what_a_script_decides(config, keys)
     later = course.amendments[stage:]
     for amendment in later:
         configs.append(_amended_again(configs[-1], amendment, without=() if cause else keys))
@@ -138,6 +148,15 @@ def _refuse_other_state(before: RunConfig, after: RunConfig) -> None:
         raise ConfigError(
             "optimizer.groups: where a group sets muon or options, only each group's lr and weight_decay "
             "can be amended"
+        )
+
+
+def _refuse_what_a_script_decides(config: RunConfig, keys: Collection[str]) -> None:
+    allowed = amendable_in(config)
+    if config.task.type == SCRIPT and (wrong := sorted(key for key in keys if not is_among(key, allowed))):
+        raise ConfigError(
+            f"this run belongs to a script that uses elastic.Trainer, which decides {', '.join(wrong)}. "
+            f"An amendment of it may change {', '.join(allowed)}"
         )
 
 

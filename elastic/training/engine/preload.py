@@ -7,7 +7,7 @@ from elastic.training.setup.allocator import huge_page_setting
 
 
 def preload(*model_types: str) -> None:
-    """Import the loop and these models. It starts no thread and does not initialise CUDA."""
+    """Import the loop, and these models or modules. It starts no thread and does not initialise CUDA."""
     # Otherwise asking whether there is a GPU initialises the driver, which a fork cannot inherit.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     os.environ.update(huge_page_setting())
@@ -23,7 +23,9 @@ def preload(*model_types: str) -> None:
     for name in BUILT_IN:
         task_class(name)
     for model_type in model_types:
-        if model_type in CONFIG_MAPPING:
+        if "." in model_type:
+            importlib.import_module(model_type)
+        elif model_type in CONFIG_MAPPING:
             MODEL_MAPPING.get(CONFIG_MAPPING[model_type], None)
     # The first random fill of a meta tensor, and the first optimizer, each import much of torch.
     torch.optim.SGD([torch.empty(1, device="meta").normal_()])

@@ -1,5 +1,6 @@
 """Everything that a worker needs, checked before any cluster starts."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -125,6 +126,10 @@ class Job:
 
     def timeline(self, history: History) -> Timeline:
         return Timeline(self.config, self.steps, history, self.stage)
+
+    def preloads(self) -> list[str]:
+        """The model's type, and any modules, that a node should import before it forks a worker."""
+        return [str(json.loads(self.assets.get(f"{MODEL}config.json", "{}")).get("model_type", ""))]
 
     def import_paths(self) -> list[str]:
         """Names what a worker must be able to import, each as `package.module:Name`."""

@@ -37,6 +37,11 @@ class Pass:
         return self.batch.get("input_ids", next(iter(self.batch.values()))).numel()
 
 
+def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    """A script's collator may give other things too."""
+    return {name: change(field) if isinstance(field, Tensor) else field for name, field in batch.items()}
+
+
 def places_of(ranks: Ranks, items: int, micro_batch: int) -> list[int]:
     """Which of that many items `share_out` gives to this rank, in order."""
     starts = range(ranks.rank * micro_batch, items, ranks.size * micro_batch)
@@ -62,7 +67,7 @@ def share_out(
     def build(index: int) -> Pass:
         batch = task.collate([sample(item) for item in items[index * size : (index + 1) * size]])
         seed = derive_seed(task.config.seed, "dropout", key, first + index)
-        return Pass(index, batch, task.counts(batch), seed, filler=False)
+        return Pass(index, batch, task.counts(batch), seed, task.is_filler(batch))
 
     passes = [build(index) for index in range(ranks.rank, count, ranks.size)]
     if len(passes) < -(-count // ranks.size):
@@ -77,8 +82,8 @@ class MicroBatchRunner:
     def __init__(
         self, task: Task, model: nn.Module, call: Callable[..., Any], ranks: Ranks, device: torch.device
     ) -> None:
-        self._task, self._model, self._ranks = task, model, ranks
-        self._call, self._device = call, device
+        self._task, self.model, self._ranks = task, model, ranks
+        self._call, self.device = call, device
         self._buffers = list(persistent_buffers(model))
 
     @classmethod
@@ -88,24 +93,24 @@ class MicroBatchRunner:
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
-        was_training = self._model.training
-        self._model.eval()
+        was_training = self.model.training
+        self.model.eval()
         yield
-        self._model.train(was_training)
+        self.model.train(was_training)
 
     def on_each_token(self, call: Callable[[], None]) -> AbstractContextManager[Any]:
         """Generating is many forward passes, which together could be taken for a hang."""
-        head = getattr(self._model, "get_output_embeddings", lambda: None)()
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
         return nullcontext() if head is None else head.register_forward_hook(lambda *_: call())
 
     @contextmanager
     def running(self, one: Pass) -> Iterator[Batch]:
         """The batch on the device, under its own dropout seed. A filler's effect on buffers is undone."""
-        before = {name: self._model.get_buffer(name).clone() for name in self._buffers if one.filler}
+        before = {name: self.model.get_buffer(name).clone() for name in self._buffers if one.filler}
         seed_generators(one.seed)
-        yield {name: to_device(field, self._device) for name, field in one.batch.items()}
+        yield map_tensors(one.batch, partial(to_device, device=self.device))
         for name, value in before.items():
-            self._model.get_buffer(name).data.copy_(value)
+            self.model.get_buffer(name).data.copy_(value)
 
     def without_graph(self, function: Callable[[nn.Module, Batch], T], one: Pass) -> T:
         with torch.no_grad(), self.running(one) as batch:
@@ -120,4 +125,4 @@ class MicroBatchRunner:
         results = [(one, self.without_graph(function, one)) for one in passes]
         mine = {one.index: result.cpu().clone() for one, result in results if not one.filler}
         found = {index: result for theirs in self._ranks.gather(mine) for index, result in theirs.items()}
-        return [to_device(found[index], self._device) for index in range(len(found))]
+        return [to_device(found[index], self.device) for index in range(len(found))]

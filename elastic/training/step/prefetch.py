@@ -8,7 +8,7 @@ import torch
 from elastic.ranks import Ranks
 from elastic.tasks.base import Task
 from elastic.training.step.feed import Feed
-from elastic.training.step.passes import Pass, places_of, share_out
+from elastic.training.step.passes import Pass, map_tensors, places_of, share_out
 
 
 @dataclass(frozen=True)
@@ -75,4 +75,4 @@ class Prefetcher:
             return one
         # This thread's own device would be the first GPU, where pinning would open a context.
         with torch.cuda.device(self._device):
-            return replace(one, batch={name: field.pin_memory() for name, field in one.batch.items()})
+            return replace(one, batch=map_tensors(one.batch, torch.Tensor.pin_memory))
