@@ -1,6 +1,7 @@
 """What the labels of `classify` mean: finding that out from the files, and reading one row's."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ LABEL_FIELDS = ("label", "labels")
 
 _MOST_FOUND = 1000
 _UNLABELLED = "-1"
+_MISSING = ("nan", "null", "n/a", "#n/a", "<na>")
+"""What tables write in an empty cell."""
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -205,9 +208,16 @@ def _refuse_doubtful(seen: dict[str, str]) -> None:
         )
     first: dict[str, str] = {}
     for name, place in seen.items():
-        if (other := first.setdefault(name.casefold(), name)) != name:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if plain in _MISSING:
             raise DataError(
-                f"{place}: labels {name!r:.60} and {other!r:.60} differ only in case; spell them alike, "
+                f"{place}: label {name!r} may be a class, or mark a row that has none; leave such labels "
+                "empty, or list the classes in task.labels"
+            )
+        if (other := first.setdefault(plain, name)) != name:
+            how = "case" if name.casefold() == other.casefold() else "how they are typed"
+            raise DataError(
+                f"{place}: labels {name!r:.60} and {other!r:.60} differ only in {how}; spell them alike, "
                 "or list both in task.labels"
             )
 

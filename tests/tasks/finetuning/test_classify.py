@@ -62,6 +62,9 @@ def test_the_problem_and_its_labels_come_from_the_rows(tmp_path, labels, options
     ("labels", "options", "message"),
     [
         (["a", "b", "A"], {}, "line 3: labels 'A' and 'a' differ only in case"),
+        (["a", "b", "a."], {}, "line 3: labels 'a.' and 'a' differ only in how they are typed"),
+        (["a b", "b", "\uff41\xa0b"], {}, "line 3: .* differ only in how they are typed"),
+        ([0, 1, "NaN"], {}, "line 3: label 'NaN' may be a class"),
         ([0, 1, -1], {}, "line 3: label -1 may be a class"),
         (["a", "b", "a,b"], {}, "line 3: .* may be one class or several"),
         ([[0, 1], [1]], {}, "line 1: .* set task.multi_hot"),
