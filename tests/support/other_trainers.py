@@ -5,6 +5,8 @@ Each trainer runs on every rank, takes a `Lesson` and a folder, and returns what
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -113,7 +115,7 @@ def _loop(lesson, model, optimizer, save, clip=None):
         rows = lesson.own_rows(step)
         loss = model(input_ids=rows, labels=rows).loss
         loss.backward()
-        clip(1.0) if clip else torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        (clip or partial(torch.nn.utils.clip_grad_norm_, model.parameters()))(1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -123,9 +125,13 @@ def _loop(lesson, model, optimizer, save, clip=None):
     return losses
 
 
-def by_hand(lesson, folder, groups=decay_groups, prefix=""):
+def adamw(groups):
+    return torch.optim.AdamW(groups, **ADAM)
+
+
+def by_hand(lesson, folder, rule=adamw, prefix=""):
     model = lesson.model()
-    optimizer = torch.optim.AdamW(groups(model), **ADAM)
+    optimizer = rule(decay_groups(model))
 
     def save():
         weights = OrderedDict((prefix + name, one) for name, one in model.state_dict().items())
@@ -144,9 +150,34 @@ def with_accelerate(lesson, folder):
     return _sequel(_loop(lesson, wrapped, optimizer, lambda: accelerator.save_state(folder)), model)
 
 
-def with_fsdp(lesson, folder, flatten=False):
+def save_by_name(folder, model, optimizer, flatten=False):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    weights, moments = get_state_dict(model, optimizer, options=options)
+    dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id=folder)
+
+
+def save_by_number(folder, model, optimizer):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint_id=folder)
+
+
+def save_as_trainer_does(folder, model, optimizer, kind):
+    """With Accelerate's own functions, since it will not set FSDP up without GPUs."""
+    from accelerate import FullyShardedDataParallelPlugin, PartialState
+    from accelerate.utils import save_fsdp_model, save_fsdp_optimizer
+
+    PartialState(cpu=True)
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind, sync_module_states=False)
+    accelerator = SimpleNamespace(num_processes=_size(), process_index=dist.get_rank())
+    save_fsdp_model(plugin, accelerator, model, folder)
+    save_fsdp_optimizer(plugin, accelerator, optimizer, model, folder)
+
+
+def with_fsdp(lesson, folder, save=save_by_name, **options):
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = lesson.model(), dist.init_device_mesh("cpu", (_size(),))
@@ -154,12 +185,37 @@ def with_fsdp(lesson, folder, flatten=False):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(decay_groups(model), **ADAM)
 
-    def save():
-        options = StateDictOptions(flatten_optimizer_state_dict=flatten)
-        weights, moments = get_state_dict(model, optimizer, options=options)
-        dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id=folder)
+    losses = _loop(lesson, model, optimizer, partial(save, folder, model, optimizer, **options))
+    return _sequel(losses, model, lambda one: one.full_tensor())
 
-    return _sequel(_loop(lesson, model, optimizer, save), model, lambda one: one.full_tensor())
+
+def with_first_fsdp(lesson, folder, sharded):
+    """`FullyShardedDataParallel`, which flattens each layer into one parameter."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+    from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    inner = lesson.model()
+    layers = ModuleWrapPolicy({type(inner.model.layers[0])})
+    model = FSDP(inner, auto_wrap_policy=layers, device_id=torch.device("cpu"), use_orig_params=True)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAM | {"weight_decay": 0.0})
+    kind = StateDictType.SHARDED_STATE_DICT if sharded else StateDictType.FULL_STATE_DICT
+
+    # Offloaded from a CPU, both moments would be views of one buffer, and the first would be lost.
+    options = None if sharded else FullOptimStateDictConfig(offload_to_cpu=False)
+
+    def save():
+        with FSDP.state_dict_type(model, kind, optim_state_dict_config=options):
+            state = {"model": model.state_dict(), "optim": FSDP.optim_state_dict(model, optimizer)}
+        if sharded:
+            dcp.save(state, checkpoint_id=folder)
+        elif dist.get_rank() == 0:
+            torch.save(state, folder / "last.pt")
+
+    losses = _loop(lesson, model, optimizer, save, model.clip_grad_norm_)
+    with FSDP.summon_full_params(model):
+        return _sequel(losses, model)
 
 
 def _deepspeed_settings(stage, precision="fp32", **zero):

@@ -120,7 +120,7 @@ def _take_over(
         generation=0,
         parent=None,
         retention=Retention.model_validate(job.config.checkpoint, from_attributes=True),
-        optimizer={"updates": matched.updates, **_loss_scale(foreign, job)},
+        optimizer={"updates": matched.updates or step, **_loss_scale(foreign, job)},
         run_state=dict(run_state),
         ties=ties(model),
         base=matched.base,
@@ -131,8 +131,12 @@ def _take_over(
     return imported
 
 
-def _step_of_a_loop(foreign: Foreign, updates: int, warnings: list[str]) -> int:
+def _step_of_a_loop(foreign: Foreign, updates: int | None, warnings: list[str]) -> int:
     """A script's own counter may start at 0 or count micro-batches, so the optimizer's is believed."""
+    if updates is None:
+        raise InputError(
+            "its optimizer does not count its updates; give the steps that it had made as --step"
+        )
     if foreign.counters and updates not in foreign.counters.values():
         said = ", ".join(f"{name} is {count:,}" for name, count in foreign.counters.items())
         warnings.append(

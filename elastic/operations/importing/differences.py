@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from elastic.errors import InputError
-from elastic.operations.importing.formats.foreign import Foreign, number, some
+from elastic.operations.importing.formats.foreign import TRAINER_ARGUMENTS, Foreign, number, some
 from elastic.operations.importing.matching import Matched
 from elastic.runs.history import History
 from elastic.tasks.base import Task
-from elastic.training.optim.groups import settings_of
+from elastic.training.optim.groups import Setting, settings_of
 from elastic.training.policy.timeline import Timeline
 from elastic.training.setup.assets import MODEL, TOKENIZER
 from elastic.training.setup.job import Job
@@ -49,9 +49,11 @@ def differences(
     foreign: Foreign, matched: Matched, job: Job, task: Task, model: nn.Module, step: int
 ) -> Iterator[str]:
     batch = job.config.train.global_batch
-    yield from _rate(foreign, job, step)
+    settings = settings_of(job.config.optimizer, model)
+    yield from _rate(matched, job, settings, step)
     yield from _optimizer(foreign, job)
-    yield from _decay(matched, job, model)
+    yield from _decay(matched, settings)
+    yield from _trainer_arguments(foreign, job)
     if foreign.total_steps not in (None, job.steps):
         yield f"it was to be {foreign.total_steps:,} steps long, and this run is {job.steps:,}"
     if foreign.global_batch not in (None, batch):
@@ -59,33 +61,38 @@ def differences(
     yield from _model(foreign, job, task)
 
 
-def _rate(foreign: Foreign, job: Job, step: int) -> Iterator[str]:
-    rates = [number(group.settings.get("lr")) for group in foreign.groups if group.keys]
-    theirs = sorted({rate for rate in rates if rate is not None})
-    if not theirs:
-        yield "it does not record its learning rate, so check that the config's schedule goes on from it"
-        return
-    if theirs[1:]:
-        yield f"its groups had different rates, from {theirs[0]:.3g} to {theirs[-1]:.3g}"
-    # Some loops set the rate before each step, and others after it.
+def _rate(matched: Matched, job: Job, settings: Mapping[str, Setting], step: int) -> Iterator[str]:
     rate = Timeline(job.config, job.steps, History()).rate
-    low, high = sorted([rate(step), rate(step + 1)])
-    if not any(low * (1 - _RATE_TOLERANCE) <= one <= high * (1 + _RATE_TOLERANCE) for one in theirs):
+    before, after = rate(step), rate(step + 1)
+    theirs = {name: number(matched.settings.get(name, {}).get("lr")) for name in settings}
+    if all(there is None for there in theirs.values()):
+        yield "it does not record its learning rate, so check that the config's schedule goes on from it"
+    jumps: dict[tuple[float, float], list[str]] = {}
+    for name, there in theirs.items():
+        # Some loops set the rate before each step, and others after it.
+        low, high = sorted(one * settings[name].rate for one in (before, after))
+        if there is not None and not low * (1 - _RATE_TOLERANCE) <= there <= high * (1 + _RATE_TOLERANCE):
+            jumps.setdefault((there, after * settings[name].rate), []).append(name)
+    for (there, here), names in jumps.items():
+        whose = f" of {some(names, 2)}" if len(names) < len(settings) else ""
         yield (
-            f"the learning rate would jump from {theirs[-1]:.3g} there to {rate(step + 1):.3g} at step "
-            f"{step + 1:,}; check optimizer.lr, the schedule and the run's length"
+            f"the learning rate{whose} would jump from {there:.3g} there to {here:.3g} at step {step + 1:,}; "
+            f"check {'optimizer.groups' if whose else 'optimizer.lr'}, the schedule and the run's length"
         )
 
 
 def _optimizer(foreign: Foreign, job: Job) -> Iterator[str]:
     ours = job.config.optimizer
     found: dict[str, tuple[Any, Any]] = {}
+    if ours.is_a_class:
+        yield from _options(foreign, ours.options)
+        return
     if ours.type == "adafactor":
         if any(group.settings.get("scale_parameter") is False for group in foreign.groups):
             yield "its Adafactor did not scale each step by the weight's size, and the one here does"
         return
-    for group in foreign.groups:
-        settings = group.settings
+    # Beside Adam's groups there may be Muon's, whose `eps` is another.
+    for settings in (group.settings for group in foreign.groups if "betas" in group.settings):
         betas = settings.get("betas") or ()
         pairs = {
             "betas": (tuple(map(number, betas)) or None, ours.betas),
@@ -103,19 +110,28 @@ def _optimizer(foreign: Foreign, job: Job) -> Iterator[str]:
 
 def _adam_type(settings: Mapping[str, Any]) -> str | None:
     """With no decay the two are the same."""
-    decoupled = settings.get("decoupled_weight_decay")
-    return (
-        None
-        if decoupled is None or not number(settings.get("weight_decay"))
-        else "adamw"
-        if decoupled
-        else "adam"
-    )
+    if "decoupled_weight_decay" not in settings or not number(settings.get("weight_decay")):
+        return None
+    return "adamw" if settings["decoupled_weight_decay"] else "adam"
 
 
-def _decay(matched: Matched, job: Job, model: nn.Module) -> Iterator[str]:
+def _options(foreign: Foreign, options: Mapping[str, Any]) -> Iterator[str]:
+    """Those of a user's class, which are its groups' settings by the same names."""
+    for key, here in options.items():
+        values = [group.settings[key] for group in foreign.groups if key in group.settings]
+        if values and here not in [list(one) if isinstance(one, tuple) else one for one in values]:
+            yield f"optimizer.options.{key} is {here}, and was {values[0]!s:.60} there"
+
+
+def _trainer_arguments(foreign: Foreign, job: Job) -> Iterator[str]:
+    theirs, clip = foreign.descriptions.get(TRAINER_ARGUMENTS, {}), job.config.optimizer.clip
+    if (there := number(theirs.get("max_grad_norm"))) not in (None, clip):
+        yield f"optimizer.clip is {clip:g}, and max_grad_norm was {there:g} there"
+
+
+def _decay(matched: Matched, settings: Mapping[str, Setting]) -> Iterator[str]:
     changed: dict[tuple[float, float], list[str]] = {}
-    for name, setting in settings_of(job.config.optimizer, model).items():
+    for name, setting in settings.items():
         there = number(matched.settings.get(name, {}).get("weight_decay"))
         if there is not None and not math.isclose(there, setting.decay):
             changed.setdefault((there, setting.decay), []).append(name)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers.optimization import Adafactor
 
 from elastic.checkpoint.catalog import Catalog
 from elastic.operations.importing import import_checkpoint
@@ -12,18 +13,23 @@ from elastic.training.local.processes import run_on_ranks
 from elastic.training.setup.job import Job
 from elastic.training.setup.model import load_model
 from tests.support.other_trainers import (
+    ADAM,
     LLAMA,
     SAVED_AT,
     Lesson,
     by_hand,
+    save_as_trainer_does,
+    save_by_number,
     taking_over,
     with_accelerate,
     with_deepspeed,
+    with_first_fsdp,
     with_fsdp,
     with_trainer,
 )
 from tests.support.runs import column, run_of, start_steps
 
+DISTRIBUTED = "torch.distributed.checkpoint"
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 3, "num_key_value_heads": 2}
 MIXTRAL |= {"intermediate_size": 24}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 22, "n_head": 2, "n_positions": 32}
@@ -65,7 +71,7 @@ def assert_goes_on_alike(config, workers, sequel):
         (with_trainer, 1, "Trainer", 3, 2),
         (partial(with_trainer, stage=3), 2, "Trainer with DeepSpeed ZeRO-3 on 2 ranks", 0, 1),
         (partial(with_deepspeed, stage=2), 3, "DeepSpeed ZeRO-2 on 3 ranks", 0, 1),
-        (with_fsdp, 2, "torch.distributed.checkpoint", 0, 1),
+        (with_fsdp, 2, DISTRIBUTED, 0, 1),
         (partial(by_hand, prefix="module._orig_mod."), 1, "torch.save", 0, 1),
         long(with_trainer, 2, "Trainer", 2, 3),
         long(partial(with_trainer, stage=1), 3, "Trainer with DeepSpeed ZeRO-1 on 3 ranks", 3, 2),
@@ -81,7 +87,10 @@ def assert_goes_on_alike(config, workers, sequel):
             0,
             1,
         ),
-        long(partial(with_fsdp, flatten=True), 3, "torch.distributed.checkpoint", 3, 2),
+        long(partial(with_fsdp, flatten=True), 3, DISTRIBUTED, 3, 2),
+        long(partial(with_fsdp, save=save_by_number), 2, DISTRIBUTED, 0, 1),
+        long(partial(with_fsdp, save=save_as_trainer_does, kind="SHARDED_STATE_DICT"), 3, DISTRIBUTED, 2, 2),
+        long(partial(with_fsdp, save=save_as_trainer_does, kind="FULL_STATE_DICT"), 2, "torch.save", 0, 1),
         long(with_accelerate, 2, "Accelerate", 1, 3),
     ],
 )
@@ -95,6 +104,36 @@ def test_the_next_steps_are_the_sources_own(tmp_path, trainer, ranks, kind, stag
     assert_goes_on_alike(config, workers, sequel)
 
 
+@pytest.mark.parametrize(
+    ("rule", "optimizer"),
+    [
+        (partial(torch.optim.NAdam, **ADAM), {"type": "torch.optim:NAdam", "options": {"eps": ADAM["eps"]}}),
+        long(
+            partial(torch.optim.SGD, lr=ADAM["lr"], momentum=0.9, weight_decay=ADAM["weight_decay"]),
+            {"type": "torch.optim:SGD", "options": {"momentum": 0.9}},
+        ),
+        long(
+            partial(Adafactor, lr=ADAM["lr"], weight_decay=ADAM["weight_decay"], relative_step=False),
+            {"type": "adafactor"},
+        ),
+    ],
+)
+def test_other_optimizers_go_on(tmp_path, rule, optimizer):
+    config = taking_over(tmp_path, optimizer=optimizer | {"eps": 1e-8})
+    source, sequel = written_by(partial(by_hand, rule=rule), 1, config, tmp_path)
+    assert len(import_checkpoint(source, config, step=SAVED_AT).warnings) == 1
+    assert_goes_on_alike(config, 2, sequel)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sharded", [True, False])
+def test_the_first_fsdp_goes_on(tmp_path, sharded):
+    config = taking_over(tmp_path, optimizer={"weight_decay": 0})
+    source, sequel = written_by(partial(with_first_fsdp, sharded=sharded), 2, config, tmp_path)
+    assert len(import_checkpoint(source, config).warnings) == 1
+    assert_goes_on_alike(config, 3, sequel)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("model", [GPT2, MIXTRAL], ids=["biases", "experts saved under other names"])
 def test_other_families_go_on_from_trainer(tmp_path, model):
@@ -105,7 +144,13 @@ def test_other_families_go_on_from_trainer(tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("trainer", "ranks"), [(with_trainer, 1), long(partial(with_trainer, stage=3), 2), long(by_hand, 1)]
+    ("trainer", "ranks"),
+    [
+        (with_trainer, 1),
+        long(partial(with_trainer, stage=3), 2),
+        long(partial(with_trainer, stage=2), 3),
+        long(by_hand, 1),
+    ],
 )
 def test_lora_goes_on_and_its_base_is_not_stored(tmp_path, trainer, ranks):
     Lesson.of(taking_over(tmp_path)).model().save_pretrained(tmp_path / "base")

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from elastic.errors import InputError
 from elastic.operations.importing.formats.distributed import METADATA, read_distributed
 from elastic.operations.importing.formats.files import Region, read_safetensors
-from elastic.operations.importing.formats.foreign import Foreign, IncompleteError
+from elastic.operations.importing.formats.foreign import TRAINER_ARGUMENTS, Foreign, IncompleteError, number
 from elastic.operations.importing.formats.nested import NoOptimizerError, from_nested
 from elastic.operations.importing.formats.pickles import load_torch
 from elastic.operations.importing.formats.zero import is_deepspeed, read_deepspeed
@@ -102,7 +103,7 @@ def _read_folder(folder: Folder, names: Listing) -> Foreign:
         raise InputError(
             f"{folder} is elastic's own; `elastic fork` starts a new run from a run's checkpoint"
         )
-    if "training_args.bin" in names and _TRAINER_STATE not in names and _has_state(names):
+    if TRAINER_ARGUMENTS in names and _TRAINER_STATE not in names and _has_state(names):
         raise IncompleteError(
             f"{folder} has no {_TRAINER_STATE}, which Trainer writes last, so the checkpoint is not whole; "
             "choose an earlier one"
@@ -125,10 +126,34 @@ def _read_folder(folder: Folder, names: Listing) -> Foreign:
         inner = foreign.kind if tag in names else "FSDP" if any("_fsdp" in name for name in names) else ""
         kind = f"Trainer with {inner}" if inner else "Trainer"
         foreign = replace(
-            foreign, kind=kind, step=trainer["global_step"], total_steps=trainer.get("max_steps")
+            foreign,
+            kind=kind,
+            step=int(trainer["global_step"]),
+            total_steps=int(trainer.get("max_steps", 0)) or None,
         )
     descriptions = {name: Region.of(folder, name).json() for name in _DESCRIPTIONS if name in names}
-    return replace(foreign, location=folder.location, descriptions=descriptions)
+    descriptions[TRAINER_ARGUMENTS] = arguments = _trainer_arguments(folder) if trainer else {}
+    batch = foreign.global_batch or _trainer_batch(trainer, arguments, names)
+    return replace(foreign, location=folder.location, descriptions=descriptions, global_batch=batch)
+
+
+def _trainer_arguments(folder: Folder) -> dict[str, Any]:
+    """They serve only for warnings, and may hold objects of the script's own that cannot be passed over."""
+    with suppress(InputError):
+        if isinstance(
+            state := getattr(load_torch(Region.of(folder, TRAINER_ARGUMENTS)), "state", None), dict
+        ):
+            return state
+    return {}
+
+
+def _trainer_batch(trainer: Mapping[str, Any], arguments: Mapping[str, Any], names: Listing) -> int | None:
+    ranks = sum(bool(re.fullmatch(r"rng_state(_\d+)?\.pth", name)) for name in names)
+    per_rank, passes = (
+        number(trainer.get("train_batch_size")),
+        number(arguments.get("gradient_accumulation_steps")),
+    )
+    return int(per_rank * passes * ranks) if per_rank and passes and ranks else None
 
 
 def _trainer_state(folder: Folder, names: Listing) -> dict[str, Any]:
@@ -139,7 +164,7 @@ def _read_separate_files(folder: Folder, names: Listing) -> Foreign:
     weights = next((name for name in _WEIGHTS if name in names), None)
     if weights and any(name.startswith("optimizer") and _OTHER_STATE.fullmatch(name) for name in names):
         chosen = {"model": weights} | {name: name for name in names if _OTHER_STATE.fullmatch(name)}
-    elif weights and "training_args.bin" in names:
+    elif weights and TRAINER_ARGUMENTS in names:
         chosen = {}
     else:
         chosen = {

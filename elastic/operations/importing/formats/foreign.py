@@ -9,6 +9,7 @@ from elastic.models.lazy import LazyTensor
 
 Key = int | str
 """How an optimizer's state refers to a parameter: by its name, or only by a number."""
+TRAINER_ARGUMENTS = "training_args.bin"
 
 
 class IncompleteError(InputError):
@@ -47,7 +48,7 @@ class Foreign:
     global_batch: int | None = None
     loss_scale: LossScale | None = None
     descriptions: dict[str, Any] = field(default_factory=dict)
-    """JSON files that lie beside the weights, such as `config.json`, by name."""
+    """Files that lie beside the weights, such as `config.json`, each as a dict, by name."""
 
 
 def number(value: Any) -> float | None:

@@ -37,12 +37,8 @@ def from_nested(tree: Any, kind: str, where: str) -> Foreign:
             f"{where} holds no optimizer's state, so its training cannot go on. To start a new run from "
             "weights alone, give their Hugging Face folder as model.name"
         )
-    if len(optimizers) > 1:
-        raise InputError(
-            f"{where} holds several optimizers' states ({_shown([*optimizers])}); give the one checkpoint, "
-            "with one optimizer, to import"
-        )
-    groups, state = read_optimizer(*optimizers.values())
+    weights = _weights({path: node for path, node in nodes.items() if path not in optimizers}, where)
+    groups, state = _as_one(optimizers, where)
     counters = {
         key: int(count)
         for node in nodes.values()
@@ -51,7 +47,6 @@ def from_nested(tree: Any, kind: str, where: str) -> Foreign:
     }
     scalers = [node for node in nodes.values() if all(number(node.get(key)) is not None for key in _SCALER)]
     scale, clean_steps = (number(scalers[0][key]) or 0 for key in _SCALER) if scalers else (0, 0)
-    weights = _weights({path: node for path, node in nodes.items() if path not in optimizers}, where)
     return Foreign(
         kind,
         {name: value for name, value in weights.items() if isinstance(value, LazyTensor)},
@@ -64,13 +59,36 @@ def from_nested(tree: Any, kind: str, where: str) -> Foreign:
     )
 
 
-def read_optimizer(saved: Mapping[str, Any]) -> tuple[list[Group], dict[Key, dict[str, Any]]]:
+def _as_one(optimizers: Mapping[Path, Any], where: str) -> tuple[list[Group], dict[Key, dict[str, Any]]]:
+    """A script may share the parameters out among several, such as Muon and AdamW."""
+    groups: list[Group] = []
+    state: dict[Key, dict[str, Any]] = {}
+    for saved in optimizers.values():
+        own_groups, own_state = _read_optimizer(saved)
+        first = 1 + max((key for group in groups for key in group.keys if isinstance(key, int)), default=-1)
+        keys = {
+            key: first + key if isinstance(key, int) else key for group in own_groups for key in group.keys
+        }
+        groups += [Group([keys[key] for key in group.keys], group.settings) for group in own_groups]
+        state |= {keys[key]: own for key, own in own_state.items()}
+    listed = [key for group in groups for key in group.keys]
+    if len(set(listed)) < len(listed) or len(set(map(type, listed))) > 1:
+        raise InputError(
+            f"{where} holds optimizers' states ({_shown([*optimizers])}) that do not share the parameters "
+            "out among them; keep only those that trained the model"
+        )
+    return groups, state
+
+
+def _read_optimizer(saved: Mapping[str, Any]) -> tuple[list[Group], dict[Key, dict[str, Any]]]:
     """An optimizer's `state_dict()`, or one of the forms that FSDP makes of it."""
     if "param_groups" not in saved:
         return _read_flattened(saved)
     groups, state = [], {key: {**own} for key, own in saved.get("state", {}).items() if own}
     for settings in _listed(saved["param_groups"]):
         keys, names = _listed(settings.get("params", [])), _listed(settings.get("param_names", []))
+        # `torch.distributed.checkpoint` makes text of every key.
+        state |= {key: state.pop(str(key)) for key in keys if str(key) in state}
         if names and not any(isinstance(key, str) for key in keys):
             state |= {name: state.pop(key) for key, name in zip(keys, names, strict=True) if key in state}
             keys = names
@@ -124,7 +142,7 @@ def _weights(nodes: Mapping[Path, dict[Any, Any]], where: str) -> dict[str, Any]
     if len(chosen) > 1:
         raise InputError(
             f"{where} holds several sets of weights ({_shown(chosen)}), and does not say which of them "
-            "the optimizer trained; keep only that one"
+            "the optimizer trained; give one checkpoint, or keep only those weights"
         )
     return nodes[chosen[0]]
 

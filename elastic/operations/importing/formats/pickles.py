@@ -8,9 +8,11 @@ Here a tensor becomes a `LazyTensor`, a few containers are built, and any other 
 import io
 import math
 import pickle
+import pickletools
 import re
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -104,7 +106,10 @@ def load_torch(file: Region) -> Any:
         raise InputError(f"{file} is an archive, but not as torch.save writes one; unpack it first")
     if "byteorder" in members and _content(file, members["byteorder"]).read() != b"little":
         raise InputError(f"{file} was written on a big-endian machine")
-    return _load(file, _content(file, members["data.pkl"]).read(), members)
+    data = _content(file, members["data.pkl"]).read()
+    if members["data.pkl"].CRC not in (0, zlib.crc32(data)):  # `torch.save` can be told to leave it out.
+        raise file.cut_short()
+    return _load(file, data, members)
 
 
 def _content(file: Region, member: zipfile.ZipInfo) -> Region:
@@ -116,6 +121,7 @@ def _content(file: Region, member: zipfile.ZipInfo) -> Region:
 
 def _load(file: Region, data: bytes, members: dict[str, zipfile.ZipInfo]) -> Any:
     try:
+        _check_sizes(data)
         return _Unpickler(file, data, members).load()
     except _CodeError as error:
         raise InputError(
@@ -126,6 +132,13 @@ def _load(file: Region, data: bytes, members: dict[str, zipfile.ZipInfo]) -> Any
         raise
     except Exception:  # Unpickling has errors of every kind.
         raise file.cut_short() from None
+
+
+def _check_sizes(data: bytes) -> None:
+    """The unpickler allocates whatever a length or an index says, so one wrong byte could take gigabytes."""
+    for opcode, argument, _ in pickletools.genops(data):  # It refuses a length that is past the end.
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data):
+            raise ValueError(argument)
 
 
 class _Unpickler(pickle.Unpickler):
