@@ -192,8 +192,8 @@ def with_fsdp(lesson, folder, save=save_by_name, **options):
 def with_first_fsdp(lesson, folder, sharded):
     """`FullyShardedDataParallel`, which flattens each layer into one parameter."""
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
     from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
     inner = lesson.model()
