@@ -5,7 +5,7 @@ OLDEST ?= .venv-oldest
 # Ray's tests mostly wait, so the others run beside them.
 TWO_LANES := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install corpus demo lint soak bench fuzz test test-long test-oldest test-ray-up test-gpu gpu-report
+.PHONY: install corpus demo lint soak mutants bench fuzz test test-long test-oldest test-ray-up test-gpu gpu-report
 
 install: $(INSTALLED)
 
@@ -64,6 +64,9 @@ gpu-report:
 
 soak: install
 	scripts/offline $(BIN)/python -m benchmarks.soak $(ARGS)
+
+mutants: install
+	scripts/offline $(BIN)/python -m scripts.mutants $(ARGS)
 
 # Each needs the machine to itself. `make bench BENCHMARKS=steps` runs one.
 BENCHMARKS ?= recovery goodput copies bad_machines checkpoints steps trainer exact growth scale
