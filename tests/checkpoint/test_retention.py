@@ -124,6 +124,17 @@ def test_an_attempt_that_was_replaced_has_no_say(tmp_path):
         run.keeper.begin_attempt(replaced)
 
 
+def test_a_keeper_that_has_not_heard_of_a_newer_attempt_deletes_nothing(tmp_path):
+    run = Kept(tmp_path)
+    run.save(1)
+    replaced, unreported = run.saving.writer, run.save(2, reported=False)
+    run.saving.run.begin_attempt(1, 1, "worker_lost")
+    run.keeper.register(replaced, unreported)
+    with pytest.raises(LeaseLostError):
+        run.keeper.flush()
+    assert run.on_disk() == [1, 2]
+
+
 def test_a_run_that_has_lost_its_checkpoints_is_not_offered_a_fresh_start(tmp_path):
     run = Kept(tmp_path)
     run.folder(run.save(1)).delete_all()

@@ -14,7 +14,7 @@ from elastic.checkpoint import save as save_module
 from elastic.checkpoint.load import load
 from elastic.checkpoint.node_copy import NodeCopy
 from elastic.checkpoint.shard import shard_file
-from elastic.errors import StorageError
+from elastic.errors import LeaseLostError, StorageError
 from elastic.runs.storage import Folder
 from tests.support.saves import PROBE, SavingRun, one_rank, random_state
 from tests.support.staging import eventually
@@ -49,6 +49,19 @@ def test_what_the_stores_checksum_confirms_is_not_read_back(kind, request):
         one for one in server.proxy.requests if one.method == "GET" and name in one.path.split("?")[0]
     ]
     assert_loads(saving.checkpoint(name))
+
+
+def test_a_save_that_a_newer_attempt_overtakes_is_not_committed(tmp_path):
+    saving = SavingRun(tmp_path / "run", STATE)
+    kept = saving.save(1)
+
+    def overtake():
+        saving.run.begin_attempt(1, 1, "hang")
+        return PROBE
+
+    with pytest.raises(LeaseLostError):
+        saving.save(2, probe=overtake)
+    assert [one.name for one in saving.catalog.kept()] == [kept]
 
 
 def test_with_no_checksum_from_the_store_a_shard_that_reads_back_wrong_is_not_committed(s3, monkeypatch):
