@@ -1,8 +1,9 @@
 """The manual is true: its commands parse and run, its configs fit the schema, and its links lead somewhere.
 
 A `bash` block is run unless it needs a cluster, a cloud or a package index, or follows a comment of the form
-`<!-- not run: reason -->`. Those are still parsed. A block whose first line is `# NAME.yaml` or
-`# NAME.py` is saved under that name, and a tiny model stands in for each that the manual takes from the Hub.
+`<!-- not run: reason -->`. Those are still parsed. A `python` block is run if it begins with an import; any
+other is a fragment. A block whose first line is `# NAME.yaml` or `# NAME.py` is saved under that name, and a
+tiny model stands in for each that the manual takes from the Hub.
 """
 
 import importlib.util
@@ -19,7 +20,7 @@ import pytest
 import torch
 import typer.main
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from elastic.cli.main import app
 from elastic.config.load import load_config
@@ -31,6 +32,7 @@ from elastic.tasks.registry import BUILT_IN, task_class
 from elastic.training.local import train_locally
 from scripts import config_reference
 from tests.support.configs import MINIMAL
+from tests.support.recipes import BERT, LLAMA, T5, save_base_model
 from tests.support.runs import paragraphs, tiny_config
 
 ROOT = Path(__file__).parents[1]
@@ -38,15 +40,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGH = [ROOT / "docs" / name for name in ("commands.md", "monitoring.md", "from-trainer.md")]
 """One story, told over three pages."""
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-GUIDES = [
-    TUTORIAL,
-    *(
-        ROOT / "docs" / f"{name}.md"
-        for name in ("fine-tune-on-your-data", "move-a-trainer-script", "troubleshooting")
-    ),
-]
-"""Their Python is a step of the story, and so is run too."""
-HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+HUB_MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (AutoModelForCausalLM, LLAMA),
+    "distilbert/distilgpt2": (AutoModelForCausalLM, LLAMA),
+    "google-t5/t5-small": (AutoModelForSeq2SeqLM, T5),
+    "google/bert_uncased_L-2_H-128_A-2": (AutoModel, BERT),
+    "sentence-transformers/all-MiniLM-L6-v2": (AutoModel, BERT),
+}
 
 BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\s*)?^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 NEEDS_MORE = re.compile(
@@ -62,7 +62,13 @@ class Block(NamedTuple):
 
 def blocks(page):
     found = BLOCK.findall(page.read_text(encoding="utf-8"))
-    return [Block(language, text, not skip and not NEEDS_MORE.search(text)) for skip, language, text in found]
+    return [Block(language, text, not skip and can_run(language, text)) for skip, language, text in found]
+
+
+def can_run(language, text):
+    if language == "python":
+        return text.startswith(("import ", "from "))
+    return language == "bash" and not NEEDS_MORE.search(text)
 
 
 def commands(page):
@@ -135,13 +141,13 @@ def test_the_config_reference_is_what_the_schema_gives():
     assert current, "run `python -m scripts.config_reference`"
 
 
-def run_blocks(found, folder, languages=("bash",)):
+def run_blocks(found, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     programs = {"bash": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
     for block in found:
         if named := re.match(r"# ([\w-]+\.(?:yaml|py))\n", block.text):
             (folder / named[1]).write_text(block.text)
-        elif block.runs and block.language in languages:
+        elif block.runs:
             command = [*programs[block.language], block.text]
             done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
             assert done.returncode == 0, f"{block.text}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
@@ -149,7 +155,7 @@ def run_blocks(found, folder, languages=("bash",)):
 
 @pytest.mark.ray
 def test_the_walkthrough_runs_from_an_empty_folder(tmp_path):
-    run_blocks([block for page in WALKTHROUGH for block in blocks(page)], tmp_path, ("bash", "python"))
+    run_blocks([block for page in WALKTHROUGH for block in blocks(page)], tmp_path)
     assert load_config(tmp_path / "tune.yaml").train.global_batch == 8
     assert all(
         (tmp_path / name).stat().st_size for name in ("model/config.json", "report.html", "metrics.jsonl")
@@ -157,21 +163,16 @@ def test_the_walkthrough_runs_from_an_empty_folder(tmp_path):
 
 
 def has_commands_to_run(page):
-    return page not in WALKTHROUGH and any(block.runs and block.language == "bash" for block in blocks(page))
+    return page not in WALKTHROUGH and any(block.runs for block in blocks(page))
 
 
 def stand_in_for_the_hub(folder):
     """A Hub id is also a relative path, and a folder at that path is taken first."""
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    tokenizer = byte_tokenizer()
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    for name in HUB_MODELS:
-        model.save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
+    for name, (auto_class, family) in HUB_MODELS.items():
+        save_base_model(folder / name, 0, auto_class, family, max_position_embeddings=2048)
 
 
 def leave_another_trainers_checkpoint(folder):
-    run_blocks(blocks(TUTORIAL)[:1], folder)
     config = load_config(folder / "config.yaml").model.config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, vocab_size=len(byte_tokenizer())))
     optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.arange(8)[None]
@@ -197,9 +198,11 @@ def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
     own = "".join(block.text for block in found if block.runs)
     if "runs/my-run" in own and "elastic init" not in own:
         run_blocks(blocks(WALKTHROUGH[0])[:1], tmp_path)
+    elif "config.yaml" in own and "elastic init" not in own:
+        run_blocks(blocks(TUTORIAL)[:1], tmp_path)
     if "elastic import" in own:
         leave_another_trainers_checkpoint(tmp_path)
-    run_blocks(found, tmp_path, ("bash", "python") if page in GUIDES else ("bash",))
+    run_blocks(found, tmp_path)
 
 
 @pytest.mark.long
