@@ -10,7 +10,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from elastic.config.changes import LENGTH, check_same_run, listed, may_change, values_of, with_values
+from elastic.config.changes import (
+    LENGTH,
+    check_same_run,
+    flattened,
+    listed,
+    may_change,
+    values_of,
+    with_values,
+)
 from elastic.config.schema import RunConfig
 from elastic.config.validation import validate_section
 from elastic.errors import ConfigError
@@ -43,6 +51,10 @@ class Course:
         for one in recorded:
             for key, change in one.changes.items():
                 had[key] += [change.before, change.after]
+        # A key that may change freely can have had another value by the time that it was amended.
+        for key, first in flattened(record.config):
+            if key in had and may_change(key):
+                had[key].append(first)
         first_data = next((one.data.before for one in recorded if one.data), None)
         return cls(record.steps, history.course, dict(had), first_data, len(history.revisions))
 

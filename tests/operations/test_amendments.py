@@ -255,6 +255,29 @@ def test_the_precision_can_change_under_frozen_weights_and_a_loss_scale(tmp_path
     assert losses[-1] < losses[1] and not any(column(config, "skipped"))
 
 
+def test_the_first_config_does_not_undo_an_amendment_of_a_key_that_had_changed_freely(config):
+    train_locally(merged(config, {"checkpoint": {"keep_last": 5}}), faults=[Fault("pause", step=5)])
+    amend_run(run_of(config), ["checkpoint.keep_last=7"])
+    given = [config, merged(config, {"checkpoint": {"keep_last": 9}})]
+    assert [prepare(load_config(one)).config.checkpoint.keep_last for one in given] == [7, 9]
+
+
+def test_another_sample_length_reduction_and_zero_stage_are_replayed_alike(config):
+    changes = [
+        "data.seq_len=16",
+        "deepspeed.communication_data_type=bf16",
+        "deepspeed.zero_optimization.stage=1",
+    ]
+    amend_run(run_of(config), [*changes, "train.steps=7"])
+    train_locally(config)
+    expected = trajectory(config)
+    assert column(config, "tokens") == [6 * 32] * 4 + [6 * 16] * 3
+    rewind_run(run_of(config), 2)
+    train_locally(config, faults=[Fault("pause", step=5)])
+    train_locally(config)
+    assert trajectory(config) == expected
+
+
 def test_a_run_with_no_checkpoint_is_amended_as_if_it_had_begun_so(tmp_path):
     short = {"train": {"steps": 2, "global_batch": 4}}
     begun, direct = (
