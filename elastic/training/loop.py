@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from elastic.ranks import Ranks
 from elastic.runs.events import Rewound
@@ -23,6 +23,15 @@ from elastic.training.resume.checkpointer import Checkpointer
 from elastic.training.step.evaluation import Score
 from elastic.training.step.stepper import Stepper, StepResult
 from elastic.training.step.utilisation import Utilisation
+
+
+class _Flags(NamedTuple):
+    """They ride on the step's all-reduce, so all ranks act at the same step."""
+
+    pause: bool
+    hand_over: bool
+    writing: bool
+    time_to_save: bool
 
 
 @dataclass(frozen=True)
@@ -68,22 +77,14 @@ class Loop:
             step += 1
             with self.around_step(step):
                 result = self._train(step)
-            pause, hand_over, writing, time_to_save = result.flags
             if divergence := self._watch(step, result):
                 return self._roll_back(step, divergence)
             self.callbacks.after_step()
             score, verdict = self._evaluate(step)
-            pause = pause or (hand_over and not self.checkpointer.copies.are_made())
-            ends = self._is_last(step) or step == self.timeline.stage_ends
-            if pause or hand_over or ends:
-                self.audits.before_leaving(step)
-            due = self.cadence.saves(step) or self.callbacks.wants_save or (time_to_save and not writing)
-            if due or verdict.enters_best or pause or ends:
-                self._save(step, score, verdict)
-            else:
-                self.checkpointer.pass_by(step, writing, must_copy=hand_over)
-            if (pause or hand_over) and not self._is_last(step):
-                return self._leave(step, pause)
+            flags = self._as_agreed(result.flags)
+            self._save_or_copy(step, flags, score, verdict)
+            if (flags.pause or flags.hand_over) and not self._is_last(step):
+                return self._leave(step, flags.pause)
         self.checkpointer.finish(step)
         return Outcome("finished", step, self._why_end_early(step) if step < self.timeline.total else "")
 
@@ -97,10 +98,18 @@ class Loop:
             return f"no better {self.scoreboard.metric} in {self.patience} evaluations"
         return self.callbacks.stop_at(step)
 
-    def _flags(self) -> tuple[bool, bool, bool, bool]:
-        """They ride on the step's all-reduce, so all ranks act at the same step. The clock is rank 0's."""
+    def _flags(self) -> _Flags:
+        """This rank's. The clock is rank 0's."""
         time_to_save = self.ranks.leads and self.cadence.time_to_save(time.time())
-        return self.host.wants_pause(), self.host.wants_handover(), self.checkpointer.writing, time_to_save
+        host = self.host
+        return _Flags(host.wants_pause(), host.wants_handover(), self.checkpointer.writing, time_to_save)
+
+    def _as_agreed(self, raised: list[bool]) -> _Flags:
+        """With no copies in memory, the state can be handed over only through storage."""
+        flags = _Flags(*raised)
+        if flags.hand_over and not (flags.pause or self.checkpointer.copies.are_made()):
+            return flags._replace(pause=True)
+        return flags
 
     def _train(self, step: int) -> StepResult:
         self.host.reached("step", step)
@@ -152,6 +161,16 @@ class Loop:
         self._record(step, **score.as_row(), eval_seconds=time.perf_counter() - began)
         self.callbacks.after_evaluation()
         return score, self.scoreboard.judge(score.for_ranking)
+
+    def _save_or_copy(self, step: int, flags: _Flags, score: Score | None, verdict: Verdict) -> None:
+        stops = flags.pause or self._is_last(step) or step == self.timeline.stage_ends
+        if stops or flags.hand_over:
+            self.audits.before_leaving(step)
+        on_time = flags.time_to_save and not flags.writing
+        if stops or on_time or verdict.enters_best or self.cadence.saves(step) or self.callbacks.wants_save:
+            self._save(step, score, verdict)
+        else:
+            self.checkpointer.pass_by(step, flags.writing, must_copy=flags.hand_over)
 
     def _save(self, step: int, score: Score | None, verdict: Verdict) -> None:
         began = time.perf_counter()
