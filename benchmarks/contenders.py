@@ -24,7 +24,7 @@ import psutil
 
 from elastic.cluster.embedded.cluster import LOCAL_VARIABLE, LocalCluster
 from elastic.runs.events import AttemptBegan, Restored, Worker
-from elastic.runs.metrics import read_metrics
+from elastic.runs.metrics import iter_metrics, read_metrics
 from elastic.runs.progress import read_progress
 from elastic.runs.run import Run
 
@@ -154,7 +154,7 @@ class Elastic(Contender):
         restored = self.last(Restored)
         if not restored or {one.pid for one in restored.workers} == pids:
             return None
-        return next((row["time"] for row in read_metrics(self.run) if row["step"] > restored.step), None)
+        return next((row["time"] for row in iter_metrics(self.run, after=restored.step)), None)
 
     def breakdown(self, killed: float, seconds: float) -> dict[str, float]:
         def started() -> list[str]:

@@ -1,16 +1,23 @@
 """What a failure costs, beside stock Ray Train. Times run to the end of the first step afterwards."""
 
+import contextlib
 import re
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.contenders import PATIENCE, SETTLE_SECONDS, Elastic, GaveUpError, Stock, training
-from benchmarks.measure import run_parts, show, show_ratio
+from benchmarks.measure import gpt2, run_config, run_parts, show, show_ratio
+from elastic.cluster.drill.stage import Stage
+from elastic.config.load import load_config
+from elastic.process_tree import is_alive
 from elastic.runs.events import AttemptBegan
+from elastic.training.faults import Fault
 
 COLD, WORKER = "command to first step, cold", "worker killed"
 SPARE, FEWER = "node killed, spare present", "node killed, one worker fewer"
@@ -55,18 +62,22 @@ def stock_with_one_worker_fewer(folder: Path, runs: int) -> None:
 
 
 def silent_node(folder: Path, runs: int) -> None:
-    """A node is frozen, so that it neither answers nor refuses."""
-    noticed, recovered = [], []
-    for _ in range(runs):
-        with training(Elastic, nodes=3) as job:
+    """A node is frozen, so that it neither answers nor refuses. A drill's nodes know their own forks."""
+    sections = {"train": {"steps": 1000, "global_batch": 8, "micro_batch": 4}, "cluster": {"max_workers": 2}}
+    config, seconds = load_config(run_config(folder, "silent", gpt2(2, 128), 128, **sections)), []
+    with contextlib.closing(Stage(folder, 2)) as stage:
+        driver = stage.driver(config)
+        driver.gate().close(10)
+        driver.start(warm=True)
+        for step in range(10, 10 * runs + 1, 10):
+            stage.add_node()
+            stage.hold(driver, step)
             time.sleep(SETTLE_SECONDS)
-            workers, frozen = job.workers(), time.time()
-            job.cluster.node(workers[-1].node_id).freeze()
-            pids = {one.pid for one in workers}
-            recovered.append(job.until(lambda job=job, pids=pids: job.first_step_without(pids)) - frozen)
-            noticed.append(job.last(AttemptBegan).time - frozen)
-    show("node silent, to the next attempt (target: at most 10)", noticed, "s")
-    show("node silent, to the end of the next step", recovered, "s")
+            seconds.append(stage.strike(driver, Fault("partition", step, rank=1)).seconds_lost)
+            detail = driver.run.history().last(AttemptBegan).detail
+            assert "was silent" in detail, detail
+    show("node silent, until the run is back at its step", seconds, "s")
+    print("(target: noticed within 10 s)\n", flush=True)
 
 
 def many_recoveries(folder: Path, runs: int) -> None:
@@ -74,36 +85,34 @@ def many_recoveries(folder: Path, runs: int) -> None:
     with training(Elastic, nodes=2, checkpoint={"every": 10}) as job:
         survivor, held, seconds = job.workers()[0], [], []
         watched = {
-            "the survivor": psutil.Process(survivor.pid),
-            "the driver": psutil.Process(job.process.pid),
+            "the survivor": lambda: [psutil.Process(survivor.pid)],
+            "the driver": lambda: [psutil.Process(job.process.pid)],
+            "the whole cluster": partial(psutil.Process().children, recursive=True),
         }
         for number in range(1, RECOVERIES + 1):
             time.sleep(SETTLE_SECONDS / 2)  # For a new standby.
             workers, killed = job.workers(), time.time()
             (victim,) = (one for one in workers if one.pid != survivor.pid)
             psutil.Process(victim.pid).kill()
-            pids = {one.pid for one in workers}
-            seconds.append(job.until(lambda pids=pids: job.first_step_without(pids)) - killed)
+            seconds.append(job.until(partial(job.first_step_without, {one.pid for one in workers})) - killed)
             if number in (1, RECOVERIES):
                 time.sleep(SETTLE_SECONDS)
-                everything = psutil.Process().children(recursive=True)
-                held.append({name: holdings([one]) for name, one in watched.items()})
-                held[-1]["Ray's own processes and the driver"] = holdings(everything)
+                held.append({name: holdings(processes) for name, processes in watched.items()})
     show(f"worker killed, {RECOVERIES} times", seconds, "s")
-    for name in held[0]:
+    for name in watched:
         for unit, first, last in zip(("MB", "open files"), held[0][name], held[1][name], strict=True):
             print(f"{name}: {first:.0f} {unit} after the first, {last:.0f} after the last")
             show_ratio("ratio", last / first, "at most 1.05")
 
 
-def holdings(processes: list[psutil.Process]) -> tuple[float, float]:
+def holdings(processes: Callable[[], list[psutil.Process]]) -> tuple[float, float]:
     """Resident megabytes and open files. Medians, since a save holds more of both for a moment."""
     samples = []
     for _ in range(21):
         time.sleep(0.1)
-        samples.append(
-            (sum(one.memory_info().rss for one in processes) / 1e6, sum(one.num_fds() for one in processes))
-        )
+        with contextlib.suppress(psutil.NoSuchProcess):
+            held = [(one.memory_info().rss / 1e6, one.num_fds()) for one in processes() if is_alive(one)]
+            samples.append([*map(sum, zip(*held, strict=True))])
     memory, files = zip(*samples, strict=True)
     return statistics.median(memory), statistics.median(files)
 

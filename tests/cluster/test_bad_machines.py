@@ -10,7 +10,7 @@ from elastic.reports.status import read_status
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
 from tests.support.runs import tiny_config, trajectory
-from tests.support.staging import attempts
+from tests.support.staging import attempts, survivors
 
 pytestmark = pytest.mark.ray
 
@@ -49,6 +49,7 @@ def test_a_run_leaves_a_wrong_node_and_then_a_slow_one_and_is_the_same_run(tmp_p
         assert driver.wait() == 0, driver.output()
     assert (slow.reasons, slow.steps_lost, slow.restored_from) == (["slow"], 0, "memory")
     assert attempts(driver)[:2] == [("start", 2, 0), ("corruption", 2, 4)]
+    assert survivors(driver)[0] == 0
     assert [one.rank for one in read_status(driver.run).attempts[1].stragglers] == [1]
     assert f"rank 0 on node {held[0].node_id[:8]} computed wrongly at step 10" in driver.output()
     assert f"rank 1 on node {after[1].node_id[:8]} is slow" in driver.output()

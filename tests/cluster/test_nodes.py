@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,7 @@ from tests.support.staging import (
     elastic,
     eventually,
     fork_server_and_forks,
+    survivors,
 )
 
 pytestmark = pytest.mark.ray
@@ -193,6 +195,27 @@ def test_survivors_keep_their_processes_and_standbys_take_the_empty_seats(stage,
     eventually(lambda: not idle_workers(stage, []))
 
 
+@pytest.mark.long
+def test_a_second_kill_may_come_at_any_moment_of_a_regroup(stage, cast, undisturbed):
+    driver = cast().start(warm=True)
+    moments = product((0.02, 0.15, 0.5), ("survivor", "standby"))
+    for step, (delay, who) in zip(range(6, 30, 4), moments, strict=True):
+        first, survivor = held = stage.hold(driver, step)
+        standby = driver.until(lambda held=held: idle_workers(stage, held).get(held[0].node_id))
+        os.kill(first.pid, signal.SIGKILL)
+        time.sleep(delay)
+        os.kill((survivor if who == "survivor" else standby).pid, signal.SIGKILL)
+    assert finish(driver) == undisturbed
+
+
+@pytest.mark.long
+def test_with_reuse_turned_off_no_process_serves_two_attempts(stage, cast, undisturbed):
+    driver = cast(cluster={"reuse_workers": False}).start(warm=True)
+    stage.strike(driver, Fault("kill_worker", 6))
+    assert finish(driver) == undisturbed
+    assert survivors(driver) == [0]
+
+
 def test_notices_growth_and_stops_cost_no_step_and_none_of_the_budget(stage, cast, undisturbed):
     driver = cast(cluster={"max_failures": 0}).start(warm=True)
     stage.hold(driver, 5)
@@ -285,6 +308,7 @@ def test_the_same_exception_twice_ends_the_run_with_the_users_traceback(stage, c
     assert "rank 1 raised ZeroDivisionError at step 5" in driver.last_words()
     assert "in divide_by_zero" in driver.last_words()
     assert attempts(driver) == [("start", 2, 0), ("error", 2, 4)]
+    assert survivors(driver) == [0]
     assert read_status(driver.run).state == "failed"
 
     trouble.write_text("allocate")
@@ -304,6 +328,7 @@ def test_a_running_run_is_amended_with_no_step_lost_and_then_outlasts_a_kill(sta
     assert amend_run(driver.run, ["train.global_batch=1", "train.steps=13"]).event.at_step == 10
     result = finish(driver)
     assert attempts(driver) == [("start", 2, 0), ("amend", 2, 7), ("worker_lost", 2, 9), ("amend", 1, 10)]
+    assert survivors(driver) == [2, 1, 1]
 
     calm = load_config(driver.config, ["name=calm"])
     create_with_course(calm, driver.run)

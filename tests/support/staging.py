@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import psutil
 from elastic.forkserver.client import SERVER_MODULE
 from elastic.process_tree import is_alive
 from elastic.reports.status import read_status
+from elastic.runs.events import Restored
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,6 +31,13 @@ def eventually(condition, seconds=60):
 
 def attempts(driver):
     return [(one.reason, one.workers, one.start_step) for one in read_status(driver.run).attempts]
+
+
+def survivors(driver):
+    """For each attempt but the first, how many of its workers' processes were in the one before."""
+    restores = (event for event in driver.run.history().events if isinstance(event, Restored))
+    pids = [{worker.pid for worker in event.workers} for event in restores]
+    return [len(before & after) for before, after in pairwise(pids)]
 
 
 def fork_server_and_forks(worker_pid):

@@ -116,6 +116,10 @@ class Crew:
         for answer, place in asked.items():
             try:
                 problem = ray.get(answer, timeout=0)
+            except ray.exceptions.GetTimeoutError:
+                problem = f"it has not answered in {_LEAVE_SECONDS:.0f} s"
+            except ray.exceptions.RayActorError:
+                problem = "it has died"
             except ray.exceptions.RayError as error:
                 problem = str(error).strip().splitlines()[-1]
             place.leaving, place.seat = None, replace(place.seat, predecessor=None)
