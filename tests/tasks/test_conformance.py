@@ -42,7 +42,10 @@ CONFIGS = {
 }
 FURTHER_CONFIGS = {
     "causal_lm": lambda folder: tiny_config(folder, train=STEPS),
-    "classify": lambda folder: recipe_config(folder, "classify", train=STEPS),
+    # In 8 steps a random encoder learns only how common each class is, which 6 held-out rows need not share.
+    "classify": lambda folder: recipe_config(
+        folder, "classify", train={"steps": 20}, optimizer={"lr": 0.01}, eval={"max_samples": None}
+    ),
     "seq2seq": lambda folder: recipe_config(
         folder, "seq2seq", train=STEPS, task={"generate": True, "max_target_len": 6}
     ),
