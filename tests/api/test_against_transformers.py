@@ -41,8 +41,10 @@ def classifier(kind, folder, **more):
 
     model("classifier").save_pretrained(folder / "pretrained")
     return Weighted(
-        transformers.AutoModelForSequenceClassification.from_pretrained(folder / "pretrained"),
-        arguments(
+        model_init=lambda: transformers.AutoModelForSequenceClassification.from_pretrained(
+            folder / "pretrained"
+        ),
+        args=arguments(
             folder,
             gradient_accumulation_steps=3,
             per_device_eval_batch_size=3,

@@ -1,5 +1,7 @@
 """A script's run is the same run through kills and resizes, with all that is random in it."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from transformers import DataCollatorForLanguageModeling
@@ -11,6 +13,7 @@ from elastic.api.trainer.job import prepare_script
 from elastic.runs.progress import read_progress
 from elastic.training.driver import driving
 from tests.support import scripts
+from tests.support.regrouping import Regrouping
 from tests.support.scripts import Meddler, Watcher, arguments, logs, without_ray
 
 
@@ -60,6 +63,27 @@ def test_kills_resizes_and_a_second_process_change_no_bit(undisturbed, tmp_path,
     assert_same(again, undisturbed)
     (loaded := masked(undisturbed.args.output_dir)).load_checkpoint()
     assert again.evaluate()["eval_loss"] == loaded.evaluate()["eval_loss"]
+
+
+@pytest.mark.long
+def test_a_workers_process_lets_go_of_the_script_and_serves_the_next_attempt(tmp_path, monkeypatch):
+    def script(name):
+        trainer = masked(tmp_path / name, dataloader_num_workers=1)
+        trainer.data_collator.seed = None
+        return trainer
+
+    without_ray(monkeypatch)
+    (calm := script("calm")).train()
+    rough = script("rough")
+    with ExitStack() as stack:
+        run = Regrouping(stack, prepare_script(rough, print), tmp_path)
+        survivor, lost = run.newcomer(), run.newcomer()
+        run.begin([survivor, lost], stuck=lost, at=("step", 5))
+        assert isinstance(held := survivor.leave(), dict), held
+        lost.kill()
+        run.finish([survivor])
+    rough.load_checkpoint()
+    torch.testing.assert_close(rough.model.state_dict(), calm.model.state_dict(), atol=0, rtol=0)
 
 
 def test_callbacks_log_evaluate_save_and_print(undisturbed):

@@ -1,6 +1,7 @@
 """Workers that go from attempt to attempt in their own processes, with no Ray."""
 
 import contextlib
+import pickle
 import threading
 import traceback
 import uuid
@@ -10,14 +11,12 @@ from multiprocessing import Pipe
 import psutil
 import torch.distributed as dist
 
-from elastic.config.load import load_config
 from elastic.forkserver import call
 from elastic.ranks import COLLECTIVE_TIMEOUT
 from elastic.training.driver import driving
 from elastic.training.local import LocalHost, processes
 from elastic.training.local.host import run_worker
 from elastic.training.regroup import NotReusableError, WorkerProcess
-from elastic.training.setup.job import prepare
 
 
 class _Host(LocalHost):
@@ -40,7 +39,7 @@ def _serve(pipe, _lifeline):
     def train(job, writer, store, rank, size, point):
         try:
             dist.init_process_group("gloo", store, COLLECTIVE_TIMEOUT, rank=rank, world_size=size)
-            ended.append(run_worker(job, writer, _Host(process, pipe, point)).kind)
+            ended.append(run_worker(pickle.loads(job), writer, _Host(process, pipe, point)).kind)
         except Exception:
             ended.append(traceback.format_exc())
             if point:
@@ -89,9 +88,9 @@ class Worker:
 class Regrouping:
     """Stands where the driver would."""
 
-    def __init__(self, stack, config, folder):
+    def __init__(self, stack, job, folder):
         self._stack, self._folder = stack, folder
-        self._driver = stack.enter_context(driving(prepare(load_config(config))))
+        self._driver = stack.enter_context(driving(job))
 
     def newcomer(self):
         return Worker(self._stack)
@@ -102,7 +101,7 @@ class Regrouping:
         writer = driver.begin_attempt(len(workers), driver.first_reason())
         for rank, worker in enumerate(workers):
             point = at if worker is stuck else None
-            worker.pipe.send(("train", driver.job, writer, store, rank, len(workers), point))
+            worker.pipe.send(("train", pickle.dumps(driver.job), writer, store, rank, len(workers), point))
         if stuck:
             answer = stuck.pipe.recv()
             assert answer == "arrived", answer

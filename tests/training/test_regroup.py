@@ -4,7 +4,9 @@ import contextlib
 
 import pytest
 
+from elastic.config.load import load_config
 from elastic.training.local import train_locally
+from elastic.training.setup.job import prepare
 from tests.support.regrouping import Regrouping
 from tests.support.runs import tiny_config, trajectory
 
@@ -27,7 +29,7 @@ def leave(workers):
 def test_survivors_and_newcomers_end_on_the_bits_of_an_undisturbed_run(stack, tmp_path, stage):
     reference, config = (tiny_config(tmp_path, name, stage, train=EXACT) for name in ("reference", "run"))
     train_locally(reference, 1)
-    run = Regrouping(stack, config, tmp_path)
+    run = Regrouping(stack, prepare(load_config(config)), tmp_path)
     first, second, third = (run.newcomer() for _ in range(3))
 
     # The one that they wait for neither answers nor hangs up, as on a node that is cut off.
@@ -48,7 +50,7 @@ def test_survivors_and_newcomers_end_on_the_bits_of_an_undisturbed_run(stack, tm
 
 
 def test_a_process_whose_training_thread_is_stuck_says_that_it_must_be_replaced(stack, tmp_path):
-    run = Regrouping(stack, tiny_config(tmp_path), tmp_path)
+    run = Regrouping(stack, prepare(load_config(tiny_config(tmp_path))), tmp_path)
     worker = run.newcomer()
     run.begin([worker], stuck=worker, at=("step", 1))
     assert "has not ended" in worker.leave(seconds=0.1)
@@ -56,7 +58,7 @@ def test_a_process_whose_training_thread_is_stuck_says_that_it_must_be_replaced(
 
 def test_a_process_in_which_a_task_keeps_the_model_says_that_it_must_be_replaced(stack, tmp_path):
     config = tiny_config(tmp_path, train={"steps": 1}, task={"type": "tests.support.troubled_tasks:Hoarding"})
-    run = Regrouping(stack, config, tmp_path)
+    run = Regrouping(stack, prepare(load_config(config)), tmp_path)
     worker = run.newcomer()
     run.finish([worker])
     assert "still refers to the last attempt's model" in worker.leave()

@@ -85,7 +85,7 @@ class ScriptJob(Job):
         self, task: Any, runner: MicroBatchRunner, ranks: Ranks
     ) -> Callable[[Callable[[], None]], Score | None]:
         """This is where a worker's parts first meet the job, so the trainer is opened here."""
-        task.bind(runner.model, ranks.rank, runner.device)
+        task.bind(runner.model, ranks, runner.device)
         (events,) = (one for one in self.callbacks if isinstance(one, Events))
         events.attach(task, runner, ranks)
         return events.evaluate

@@ -1,7 +1,7 @@
 """A trainer's model, batches and `compute_loss`, as the loop's task and feed."""
 
-import os
 import pickle
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ from elastic.data.plan import Plan, SampleRef
 from elastic.data.store import TokenStore
 from elastic.models.cross_entropy import loss_is_cross_entropy, scored_pass
 from elastic.models.lazy import LazyTensor
+from elastic.ranks import Ranks
 from elastic.runs.storage import Folder
 from elastic.tasks.base import Batch, Task
 from elastic.training.setup.model import DTYPES
@@ -93,11 +94,14 @@ class ScriptTask(Task):
     def pretrained_weights(self, model: nn.Module) -> Mapping[str, Any]:
         return self._start or stored_weights(Folder(self.config.run_location))
 
-    def bind(self, model: nn.Module, rank: int, device: torch.device) -> None:
+    def bind(self, model: nn.Module, ranks: Ranks, device: torch.device) -> None:
         objects = self._parcel.open(model)
         self.trainer, self.batches, self._probes = objects["trainer"], objects["batches"], objects["probes"]
         trainer, place = self.trainer, self.trainer.accelerator
-        place.process_index, place.local_process_index = rank, int(os.environ["LOCAL_RANK"])
+        # LOCAL_RANK is a GPU's number, and a node's first GPU may have no worker.
+        hosts = ranks.gather(socket.gethostname())
+        place.process_index = ranks.rank
+        place.local_process_index = hosts[: ranks.rank].count(hosts[ranks.rank])
         place.device = vars(trainer.args)["_setup_devices"] = device  # It caches the device there.
         for name, value in vars(trainer).items():
             if isinstance(value, Tensor) or (isinstance(value, nn.Module) and value is not model):
