@@ -87,7 +87,9 @@ def many_recoveries(folder: Path, runs: int) -> None:
         watched = {
             "the survivor": lambda: [psutil.Process(survivor.pid)],
             "the driver": lambda: [psutil.Process(job.process.pid)],
-            "the whole cluster": partial(psutil.Process().children, recursive=True),
+            "the nodes' agents": partial(descendants, "ray::NodeAgent"),
+            "Ray's log monitors": partial(descendants, "log_monitor.py"),
+            "the whole cluster": descendants,
         }
         for number in range(1, RECOVERIES + 1):
             time.sleep(SETTLE_SECONDS / 2)  # For a new standby.
@@ -105,13 +107,18 @@ def many_recoveries(folder: Path, runs: int) -> None:
             show_ratio("ratio", last / first, "at most 1.05")
 
 
+def descendants(title: str = "") -> list[psutil.Process]:
+    alive = filter(is_alive, psutil.Process().children(recursive=True))
+    return [one for one in alive if title in " ".join(one.cmdline())]
+
+
 def holdings(processes: Callable[[], list[psutil.Process]]) -> tuple[float, float]:
     """Resident megabytes and open files. Medians, since a save holds more of both for a moment."""
     samples = []
     for _ in range(21):
         time.sleep(0.1)
         with contextlib.suppress(psutil.NoSuchProcess):
-            held = [(one.memory_info().rss / 1e6, one.num_fds()) for one in processes() if is_alive(one)]
+            held = [(one.memory_info().rss / 1e6, one.num_fds()) for one in processes()]
             samples.append([*map(sum, zip(*held, strict=True))])
     memory, files = zip(*samples, strict=True)
     return statistics.median(memory), statistics.median(files)
