@@ -34,7 +34,8 @@ PROGRAMS = Path(sys.executable).parent
 SETTINGS = {
     "train": {"steps": 12, "global_batch": 4, "exact": True},
     "eval": {"every": 4},
-    "checkpoint": {"every": 2, "keep_best": 1, "keep_last": 2},
+    # With copies in memory, a restart would not read the checkpoint that Ray Train offers.
+    "checkpoint": {"every": 2, "keep_best": 1, "keep_last": 2, "copy_every": "never"},
     "cluster": {"min_workers": 2, "max_workers": 2},
 }
 PATIENCE = 300
