@@ -36,7 +36,7 @@ _USUAL_TAGS = {
     "function_call",
     *_ROLES.values(),
 }
-_NOT_TEXT = ("images", "videos", "audios", "chosen", "rejected", "kto_tag")
+_UNREAD = ("images", "videos", "audios", "kto_tag")
 
 
 def convert_data(draft: Draft) -> None:
@@ -135,8 +135,11 @@ def _listed_set(draft: Draft, name: str, entry: Any, folder: str) -> dict[str, A
         found["files"] = entry.get("cloud_file_name") or os.path.join(folder, str(entry["file_name"]))
     else:
         draft.refuse("dataset", name, "dataset_info.json gives it neither a file nor a Hub id")
-    if other := [key for key in _NOT_TEXT if columns.get(key)]:
+    if other := [key for key in _UNREAD if columns.get(key)]:
         draft.refuse("dataset", name, f"its rows have {other[0]}, and no task here reads that")
+    elif columns.get("chosen") or columns.get("rejected"):
+        advice = "for task dpo, write a config as docs/post-training.md shows"
+        draft.refuse("dataset", name, f"its rows are preference pairs; {advice}")
     if entry.get("num_samples"):
         draft.drop(f"{name}.num_samples", entry["num_samples"], "every row is trained on, once an epoch")
     if draft.get("task.type") != "sft":

@@ -185,6 +185,12 @@ def test_a_listed_set_that_cannot_be_read_as_it_was_is_refused(entry):
         convert(FACTORY)
 
 
+def test_a_listed_set_of_preferences_leads_to_dpo():
+    list_sets(tides={"file_name": "t.json", "columns": {"chosen": "good", "rejected": "bad"}})
+    with pytest.raises(ConfigError, match="preference pairs; for task dpo"):
+        convert(FACTORY)
+
+
 def test_a_text_column_that_sft_would_not_read_is_listed():
     (line,) = convert("trl sft --dataset_text_field dialog --assistant_only_loss").unmapped
     assert line.startswith("dataset_text_field = dialog")
