@@ -148,16 +148,19 @@ def test_a_plain_module_agrees_under_its_own_optimizer_and_stops_early(tmp_path,
         return kind(
             module,
             arguments(folder, train_sampling_strategy="sequential", dataloader_drop_last=True, **judged),
-            train_dataset=scripts.points(11),
+            train_dataset=scripts.Growing(11),
             eval_dataset=scripts.points(9),
             optimizers=(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)),
-            callbacks=[EarlyStoppingCallback(3, early_stopping_threshold=100)],
+            callbacks=[EarlyStoppingCallback(3, early_stopping_threshold=100), scripts.Scribe()],
             **more,
         )
 
     without_ray(monkeypatch, (1, Fault("kill", 8)), (1,))
     ours, theirs = both(script, tmp_path, **{"checkpoint.every": 3})
     assert ours.state.global_step == 8 < ours.state.max_steps
+    for name in ("ours", "theirs"):  # A file that a callback has opened gets its last lines, and is closed.
+        written = (tmp_path / name / "losses.txt").read_text()
+        assert written.endswith("7 8 8 end") and written.count("end") == 1
     assert_agree(ours, theirs)
 
 

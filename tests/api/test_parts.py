@@ -16,6 +16,7 @@ from transformers import TrainerCallback, default_data_collator
 from elastic.api.trainer import fingerprints
 from elastic.api.trainer.attributes import Attributes
 from elastic.api.trainer.batches import Batches
+from elastic.api.trainer.optimizer import OptimizerView
 from elastic.api.trainer.parcel import Parcel
 from elastic.api.trainer.weights import FILE, store_weights, stored_weights
 from elastic.errors import DamagedRunError
@@ -63,6 +64,16 @@ def test_collections_keep_their_kind_an_edit_wins_and_a_loss_is_named():
     assert carried(change, fresh := Keeper(patience=9)) == {"Keeper#2.shadow"}
     assert (fresh.patience, fresh.recent.maxlen, list(fresh.recent)) == (9, 2, [2, 3])
     assert (fresh.counts["a"], fresh.counts["b"], fresh.best, fresh.mean.tolist()) == (1, 0, 0.5, [1, 1])
+
+
+@pytest.mark.parametrize("change", [{"lr": 1.0}, {"weight_decay": 0.5}, {"betas": (0.5, 0.9)}])
+def test_any_change_to_the_optimizers_groups_is_noticed(change):
+    view = OptimizerView(torch.optim.AdamW(scripts.Regressor().parameters()).param_groups, [0.1])
+    view.show(0.05)
+    assert view.get_last_lr() == [0.05] and not view.was_changed()
+    view.param_groups[0].update(change)
+    view.show(0.04)
+    assert view.was_changed()
 
 
 def test_a_parcel_has_no_weights_and_points_into_the_workers_model():

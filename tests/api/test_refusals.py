@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import peft
 import pytest
 import torch
 import transformers
@@ -55,6 +56,16 @@ class Cycling:
         return next(self.rows)
 
 
+class Drifting(scripts.Growing):
+    def set_epoch(self, epoch):
+        self.epoch += epoch
+
+
+class Shrinking(scripts.Growing):
+    def set_epoch(self, epoch):
+        self.rows = scripts.points(8 - epoch)
+
+
 class OwnStep(elastic.Trainer):
     def training_step(self, *given):
         return super().training_step(*given)
@@ -81,6 +92,8 @@ REFUSED = {
     "train_dataset is empty": {"train_dataset": []},
     "too few rows": {"train_dataset": scripts.points(1), "changes": {"dataloader_drop_last": True}},
     "two different batches": {"train_dataset": Cycling()},
+    "an earlier set_epoch": {"train_dataset": Drifting(8)},
+    "set_epoch changes the length": {"train_dataset": Shrinking(8)},
     "gave a list": {"data_collator": list},
     "OwnStep overrides training_step.*compute_loss": {"kind": OwnStep},
     "SeesGradients has on_pre_optimizer_step": {"callbacks": [SeesGradients()]},
@@ -122,6 +135,24 @@ def test_the_batch_is_sized_for_the_first_workers_and_then_stays(tmp_path):
     for settings, workers in [({"cluster": {"max_workers": 4}}, 4), (None, 2)]:
         config = prepared(trainer_in(tmp_path / "moved", changes=changes, elastic=settings))[0].config
         assert (config.name, config.train.global_batch, config.cluster.max_workers) == ("a-b", 8, workers)
+
+
+def test_another_dropout_or_lora_alpha_is_not_the_same_model(tmp_path):
+    def script(attention_dropout=0.0, **lora):
+        base = scripts.model("causal", attention_dropout=attention_dropout)
+        adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+        return trainer_in(tmp_path, model=adapted, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
+
+    with driving(prepared(script())[0]):
+        pass
+    prepared(script())
+    for edit, cause in [
+        ({"lora_alpha": 16}, "lora_scale"),
+        ({"lora_dropout": 0.1}, "dropout"),
+        ({"attention_dropout": 0.1}, "dropout"),
+    ]:
+        with pytest.raises(elastic.ConfigError, match=f"model.config.{cause}"):
+            prepared(script(**edit))
 
 
 def test_a_deepspeed_config_in_the_arguments_reaches_the_workers(tmp_path):

@@ -149,6 +149,34 @@ class Watcher(TrainerCallback):
             print("said at step 5")
 
 
+class Scribe(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.file = open(f"{args.output_dir}/losses.txt", "a")  # noqa: SIM115
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        self.file.write(f"{state.global_step} " if "train_loss" not in logs else "")
+
+    def on_train_end(self, args, state, control, **kwargs):
+        self.file.write("end")
+        self.file.close()
+
+
+class Growing:
+    """Its targets depend on the epoch."""
+
+    def __init__(self, count):
+        self.rows, self.epoch = points(count), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] | {"labels": self.rows[index]["labels"] + self.epoch}
+
+
 class Meddler(TrainerCallback):
     def __init__(self, what):
         self.what = what

@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from elastic.cluster.worker.shipping import is_installed
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque}
+_STATE = list | dict | set | deque | tuple | Tensor | np.ndarray | nn.Module
 _MOST_ELEMENTS = 10_000
 _DEEPEST = 2
 
@@ -27,10 +29,7 @@ class Attributes:
     """What a callback was made with is left out, so that a script that is edited has the last word."""
 
     def __init__(self, callbacks: Sequence[object]) -> None:
-        seen, self._callbacks = Counter[str](), {}
-        for callback in callbacks:
-            seen[name := type(callback).__name__] += 1
-            self._callbacks[name + (f"#{seen[name]}" if seen[name] > 1 else "")] = callback
+        self._callbacks = _by_name(callbacks)
         self._first = {path: _stored(value) for path, value in self._values()}
         self.lost: set[str] = set()
         """Those that have changed, and cannot be stored."""
@@ -44,9 +43,20 @@ class Attributes:
             if not isinstance(stored, tuple):
                 self._first.pop(path, None)  # It may change back, after on_train_begin has set it again.
                 changed[path] = stored
-            elif isinstance(value, list | dict | set | deque | tuple | Tensor | np.ndarray | nn.Module):
+            elif isinstance(value, _STATE):
                 self.lost.add(path)
         return changed
+
+    def with_handles(self) -> list[str]:
+        """The callbacks that have gained something that only this process has, such as an open file."""
+        gained = (
+            path.partition(".")[0]
+            for path, value in self._values()
+            if isinstance(stored := _stored(value), tuple)
+            and stored != self._first.get(path)
+            and not isinstance(value, _STATE)
+        )
+        return sorted(set(gained))
 
     def load(self, changed: Mapping[str, Any]) -> None:
         for path, stored in changed.items():
@@ -64,6 +74,25 @@ class Attributes:
                 yield from ((f"{name}.{key}", one) for key, one in callback.state()["attributes"].items())
             elif not type(callback).__module__.startswith("transformers."):
                 yield from _within(name, callback, _DEEPEST)
+
+
+@contextmanager
+def heard_by(handler: CallbackHandler, names: Collection[str], *, others: bool = False) -> Iterator[None]:
+    """Meanwhile events reach only the callbacks of these names, or only the others."""
+    everyone = handler.callbacks
+    handler.callbacks = [one for name, one in _by_name(everyone).items() if (name in names) != others]
+    try:
+        yield
+    finally:
+        handler.callbacks = everyone
+
+
+def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
+    seen, named = Counter[str](), {}
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        named[name + (f"#{seen[name]}" if seen[name] > 1 else "")] = callback
+    return named
 
 
 def _within(path: str, holder: object, depth: int) -> Iterator[tuple[str, Any]]:

@@ -38,10 +38,11 @@ def require_index(dataset: object, name: str) -> None:
 
 
 class Batches:
-    def __init__(self, loader: DataLoader, seed: int, name: str) -> None:
+    def __init__(self, loader: DataLoader, seed: int, name: str, *, trains: bool = False) -> None:
         require_index(loader.dataset, name)
         self.dataset: Any = loader.dataset
         self.name, self._seed = name, seed
+        self.follows_epochs = trains and hasattr(self.dataset, "set_epoch")
         self._collate: Callable[[list[Any]], Any] = loader.collate_fn
         self._sampler: Any = loader.batch_sampler
         if not hasattr(self._sampler, "__len__"):
@@ -54,6 +55,9 @@ class Batches:
 
     def indices(self, epoch: int, number: int) -> list[Any]:
         if self._order is None or self._order[0] != epoch:
+            if self.follows_epochs:
+                _seed(derive_seed(self._seed, "epoch", epoch), self.dataset)
+                self.dataset.set_epoch(epoch)
             self._order = epoch, self._shuffle(epoch)
         return self._order[1](number)
 

@@ -12,7 +12,7 @@ import torch
 from pydantic import BaseModel
 from transformers import TrainerControl, TrainerState
 
-from elastic.api.trainer.attributes import Attributes
+from elastic.api.trainer.attributes import Attributes, heard_by
 from elastic.api.trainer.batches import Inputs
 from elastic.api.trainer.evaluation import Place, Predict
 from elastic.api.trainer.task import ScriptTask
@@ -55,6 +55,8 @@ class Remembered(BaseModel):
     format: int = 1
     state: dict[str, Any] = {}
     callbacks: dict[str, Any] = {}
+    ended: list[str] = []
+    """The callbacks that were shown `on_train_end` in the workers, at this step."""
     loss: Mean = Mean()
     loss_since_log: Mean = Mean()
 
@@ -141,7 +143,7 @@ class Events(Callback):
             self._remembered.loss.add(row["loss"])
             self._remembered.loss_since_log.add(row["loss"])
         trainer.optimizer.show(row["lr"])
-        self._row, self._step_logs = row, []
+        self._row, self._step_logs, self._remembered.ended = row, [], []
         self._ends_epoch, self._has_ended_epoch, self._has_logged = not within, False, False
         with self._listening():
             self._raise("on_step_end")
@@ -178,6 +180,19 @@ class Events(Callback):
             self._has_ended_epoch = True
             self._raise("on_epoch_end")
             self._go_on(control, ask_for_evaluation)
+        elif trainer.control.should_training_stop and not self._remembered.ended:
+            self._end_here(control)
+
+    def _end_here(self, control: Control) -> None:
+        """The script's own copy of a callback does not have the file that it has opened in a worker."""
+        self._remembered.ended = ended = self._attributes.with_handles()
+        with heard_by(self._trainer.callback_handler, ended):
+            self._raise("on_train_end")
+        if ended and self._trainer.args.load_best_model_at_end:
+            control.warn(
+                f"on_train_end of {', '.join(ended)} ran in the workers, and saw the last weights and not "
+                "the best; use the best after train() has returned"
+            )
 
     def _log(self) -> None:
         row, loss = self._row, self._remembered.loss_since_log.value
@@ -253,8 +268,8 @@ class Events(Callback):
             )
         if self._trainer.optimizer.was_changed():
             raise ConfigError(
-                "a callback changed the optimizer's param_groups, but each step's rate is fixed in advance; "
-                "give a scheduler in `optimizers`"
+                "a callback changed the optimizer's param_groups, but they are fixed in advance; for the "
+                "rate, give a scheduler in `optimizers`"
             )
         for (name, parameter), trains in zip(self._parameters.items(), self._trains, strict=True):
             if parameter.requires_grad != trains:

@@ -48,14 +48,19 @@ def difference(earlier: str, now: str) -> str:
 
 def _first_batch(batches: Batches) -> bytes:
     first, again = xxhash.xxh3_64(), xxhash.xxh3_64()
-    for digest in (first, again):
-        _add(digest, batches.load(0, 0))
+    _add(first, batches.load(0, 0))
+    if batches.follows_epochs:
+        size = len(batches.dataset)
+        batches.indices(1, 0)
+        if len(batches.dataset) != size:
+            raise DataError(f"set_epoch changes the length of {batches.name}; every epoch must be as long")
+    _add(again, batches.load(0, 0))
     if first.digest() != again.digest():
         raise DataError(
             f"{batches.name} gave two different batches for the same rows and the same seed, so a restart "
-            "would not see the data that was lost. The data set and the collator must not count their calls "
-            "or make unseeded generators; draw from `random`, `numpy.random` or `torch`, which are seeded "
-            "for each batch"
+            "would not see the data that was lost. The data set and the collator must not count their calls, "
+            "build on an earlier set_epoch or make unseeded generators; draw from `random`, `numpy.random` "
+            "or `torch`, which are seeded for each batch"
         )
     return first.digest()
 

@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, align_specia
 
 from elastic.api.train import follow
 from elastic.api.trainer.arguments import Settings, read_settings, refusal
+from elastic.api.trainer.attributes import heard_by
 from elastic.api.trainer.batches import Inputs, has_index, keeping_generators
 from elastic.api.trainer.evaluation import Place, Predict, evaluation_loop
 from elastic.api.trainer.job import ScriptJob, prepare_script, run_of
@@ -159,9 +160,10 @@ class Trainer(transformers.Trainer):
             "total_flos": state.total_flos,
             "train_loss": remembered.loss.value,
         }
-        self.log(metrics)
+        with heard_by(self.callback_handler, remembered.ended, others=True):
+            self.log(metrics)
+            self.control = self.callback_handler.on_train_end(args, state, self.control)
         metrics["total_flos"] = state.total_flos  # The callback that prints takes it out.
-        self.control = self.callback_handler.on_train_end(args, state, self.control)
         return TrainOutput(state.global_step, remembered.loss.value, metrics)
 
     @contextmanager

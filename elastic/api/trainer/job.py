@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from peft.tuners.lora import LoraLayer
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 from transformers.trainer_utils import TrainerMemoryTracker
 
 from elastic.api.trainer import arguments
@@ -219,7 +221,7 @@ def _batches(trainer: Any, accelerator: FixedAccelerator) -> tuple[Batches, dict
     )
     with _swapped(trainer, accelerator=accelerator), _swapped(args, dataloader_persistent_workers=False):
         seed = args.seed if args.data_seed is None else args.data_seed
-        batches = Batches(trainer.get_train_dataloader(), seed, "train_dataset")
+        batches = Batches(trainer.get_train_dataloader(), seed, "train_dataset", trains=True)
         labels = {
             name: "eval_dataset" if one is evaluated else f"eval_dataset[{name!r}]"
             for name, one in sets.items()
@@ -298,7 +300,7 @@ def _config(
     )
 
 
-def _description(model: nn.Module) -> dict[str, str]:
+def _description(model: nn.Module) -> dict[str, Any]:
     """Enough to tell another model from the run's. Its weights cannot be: a new head is often not seeded."""
     shapes = [(name, tuple(one.shape), one.requires_grad) for name, one in model.named_parameters()]
     source = str(getattr(model, "name_or_path", "")).rstrip("/").rpartition("/")[2]
@@ -306,7 +308,18 @@ def _description(model: nn.Module) -> dict[str, str]:
         "class": type(model).__name__,
         "source": source,
         "parameters": xxhash.xxh3_64_hexdigest(repr(shapes).encode()),
+        "dropout": sorted({rate for module in model.modules() for rate in _dropout_rates(module) if rate}),
+        "lora_scale": sorted(
+            {scale for one in model.modules() if isinstance(one, LoraLayer) for scale in one.scaling.values()}
+        ),
     }
+
+
+def _dropout_rates(module: nn.Module) -> list[float]:
+    """Attention often keeps its rate as a number, and has no layer for it."""
+    if isinstance(module, _DropoutNd):
+        return [float(module.p)]
+    return [float(one) for name, one in vars(module).items() if "dropout" in name and isinstance(one, float)]
 
 
 def _precision(trainer: Any, deepspeed: Mapping[str, Any]) -> dict[str, str]:

@@ -43,19 +43,25 @@ class OptimizerView:
     def __init__(self, groups: list[dict[str, Any]], peaks: list[float]) -> None:
         self.param_groups = [dict(group) for group in groups]
         self._shares = [peak / max(peaks) for peak in peaks]
-        self._rates = self.get_last_lr()
+        self._shown = self._settings()
 
     def show(self, rate: float) -> None:
         if not self.was_changed():
-            self._rates = [share * rate for share in self._shares]
-            for group, own in zip(self.param_groups, self._rates, strict=True):
-                group["lr"] = own
+            for group, share in zip(self.param_groups, self._shares, strict=True):
+                group["lr"] = share * rate
+            self._shown = self._settings()
 
     def get_last_lr(self) -> list[float]:
         return [group["lr"] for group in self.param_groups]
 
     def was_changed(self) -> bool:
-        return self.get_last_lr() != self._rates
+        return self._settings() != self._shown
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+            for group in self.param_groups
+        ]
 
 
 def optimization_of(trainer: Any, steps: int) -> Optimization:
