@@ -103,6 +103,7 @@ class _Worker:
         config, history = self.config, self.ranks.by_leader(self.run.history)
         run_state = RunState(self.crossing.run_state(start.step, start.run_state))
         standing = run_state.part("standing", Standing)
+        checkpoints = offer.steps(but=start.damaged) + ([start.owed_step] if start.owed_step else [])
         return _Policies(
             history=history,
             run_state=run_state,
@@ -110,7 +111,7 @@ class _Worker:
             cadence=Cadence(config, self.feed.plan.ends_epoch, history, time.time()),
             scoreboard=Scoreboard(config.checkpoint, standing, start.scores, config.eval.metric),
             guard=Guard(config.guard, run_state.part("guard", GuardHistory)),
-            trail=Trail.resume(config.audit_every, run_state, offer.steps(but=start.damaged), history),
+            trail=Trail.resume(config.audit_every, run_state, checkpoints, history),
         )
 
     def train(self, start: Start, policies: _Policies, nodes: list[str]) -> Outcome:

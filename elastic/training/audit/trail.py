@@ -46,7 +46,7 @@ class Trail:
     def resume(
         cls, every: int, run_state: RunState, checkpoints: Collection[int], journal: History
     ) -> "Trail":
-        """`checkpoints` are the steps of those that the run has, up to where the attempt begins."""
+        """`checkpoints` are the steps of those that the run has or owes, up to where the attempt begins."""
         stored, newest = run_state.restored.get(_PART), max(checkpoints, default=0)
         history = AuditHistory.model_validate(stored or {"saved": newest, "clean": newest})
         if history.clean and history.clean not in checkpoints:

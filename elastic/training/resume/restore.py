@@ -50,6 +50,11 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
     @property
+    def owed_step(self) -> int | None:
+        """That of the save which was cut short, and which this attempt makes before it trains."""
+        return self.route.unsaved.copy.step if self.route and self.route.unsaved else None
+
+    @property
     def name(self) -> str | None:
         return self.checkpoint.name if self.checkpoint else None
 
@@ -115,7 +120,7 @@ class Restorer:
             checkpoint=start.name,
             workers=workers,
             saved_step=start.saved_step if start.route else None,
-            owed_step=start.route.unsaved.copy.step if start.route and start.route.unsaved else None,
+            owed_step=start.owed_step,
         )
 
         def append() -> None:

@@ -85,6 +85,17 @@ def test_no_copy_in_memory_from_past_the_clean_step_is_restored(tmp_path, steady
     assert trajectory(config) == steady
 
 
+def test_a_clean_checkpoint_is_still_the_clean_one_when_a_handover_cut_its_save_short(tmp_path, steady):
+    config = config_of(tmp_path, checkpoint={"copy_every": 1})
+    with Nodes("a") as nodes:
+        leaving = nodes.host("a", stall_saves_from=6, hand_over_at=6)
+        assert train_locally(config, host=leaving).kind == "handed_over"
+        outcome = train_locally(config, host=nodes.host("a", Fault("wrong_arithmetic", 7)))
+        assert (outcome.kind, outcome.step) == ("corrupted", 6)
+        train_locally(config, host=nodes.host("a"))
+    assert trajectory(config) == steady
+
+
 @pytest.mark.parametrize(("operator", "spoil"), [("gelu_backward", explode), ("log", inflate)])
 def test_a_non_finite_step_or_a_spike_is_audited_before_the_data_is_blamed(tmp_path, operator, spoil):
     guard = {"audit_every": 1000, "max_rollbacks": 1, "max_skips": 1, "spike_steps": 1}
