@@ -57,6 +57,9 @@ class WorkerProcess:
         from elastic.training.engine import teardown
 
         deadline, self._ended = time.monotonic() + seconds, True
+        if torch.cuda.is_initialized():
+            # A thread starts on the first GPU, where freeing pinned memory would open a context.
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         with returning_freed_memory(was_kept=not torch.cuda.is_initialized()):
             while True:
                 nudge()
@@ -83,11 +86,10 @@ class WorkerProcess:
 
     def _check_memory(self) -> None:
         if torch.cuda.is_initialized():
-            with torch.cuda.device(int(os.environ["LOCAL_RANK"])):  # This thread's own is the first.
-                if (held := torch.cuda.memory_allocated()) > _SLACK_BYTES:
-                    raise NotReusableError(f"it still holds {held >> 20} MB of its GPU")
-                torch.cuda.reset_peak_memory_stats()
-                torch.cuda.empty_cache()  # NCCL allocates outside the cache, and the next shards may differ.
+            if (held := torch.cuda.memory_allocated()) > _SLACK_BYTES:
+                raise NotReusableError(f"it still holds {held >> 20} MB of its GPU")
+            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.empty_cache()  # NCCL allocates outside the cache, and the next shards may differ.
         resident = psutil.Process().memory_info().rss
         self._first_resident = self._first_resident or resident
         if (growth := resident - self._first_resident) > max(_SLACK_BYTES, self._first_resident // 4):
