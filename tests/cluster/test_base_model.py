@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from elastic.cluster.drill.stage import DriverProcess
+from elastic.cluster.drill.driver_process import DriverProcess
 from elastic.cluster.embedded.cluster import LocalCluster
 from elastic.config.load import load_config
 from elastic.data.tokenizers import byte_tokenizer

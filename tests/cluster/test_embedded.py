@@ -16,7 +16,7 @@ import yaml
 
 import elastic
 from elastic.checkpoint.catalog import Catalog
-from elastic.cluster.drill.stage import DriverProcess
+from elastic.cluster.drill.driver_process import DriverProcess
 from elastic.cluster.worker.gates import GATES_VARIABLE
 from elastic.config.load import load_config
 from elastic.reports.status import read_status

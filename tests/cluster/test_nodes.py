@@ -13,7 +13,8 @@ import pytest
 from elastic.checkpoint.catalog import Catalog
 from elastic.cluster.drill.amending import create_with_course
 from elastic.cluster.drill.damage import copy_files
-from elastic.cluster.drill.stage import DriverProcess, Stage
+from elastic.cluster.drill.driver_process import DriverProcess
+from elastic.cluster.drill.stage import Stage
 from elastic.cluster.embedded.cluster import LOCAL_VARIABLE
 from elastic.cluster.warm.pool import POOL_VARIABLE
 from elastic.config.load import load_config

@@ -10,8 +10,9 @@ from typing import Any
 from elastic.checkpoint.catalog import Catalog
 from elastic.cluster.drill.amending import create_with_course
 from elastic.cluster.drill.comparison import Comparison, compare, compare_kept, default_tolerance
+from elastic.cluster.drill.driver_process import DriverEndedError
 from elastic.cluster.drill.schedule import draw_faults, steps_needed
-from elastic.cluster.drill.stage import DriverEndedError, NotNoticedError, Recovery, Stage
+from elastic.cluster.drill.stage import NotNoticedError, Recovery, Stage
 from elastic.cluster.driver.connection import local_gpus, share_of_cores, worker_environment
 from elastic.cluster.policy.sizes import worker_resources
 from elastic.config.schema import RunConfig
