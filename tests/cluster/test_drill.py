@@ -115,6 +115,8 @@ def test_in_exact_mode_any_difference_is_a_mismatch(rough, digest, problem):
     [
         ("4 best a, 8 last b, 12 last c", None),
         ("4 best a, 11 last x, 12 last c", None),
+        ("4 best a, 8 every b, 11 last x, 12 last c", None),
+        ("4 best a, 8 last b, 11 clean x, 12 last c", "the kept checkpoints differ"),
         ("4 best a, 12 last c", "the kept checkpoints differ"),
         ("6 best x, 8 last b, 12 last c", "the kept checkpoints differ"),
         ("4 best x, 8 last b, 12 last c", "the checkpoints of step 4 differ"),

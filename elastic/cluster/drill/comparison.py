@@ -60,7 +60,8 @@ def compare_kept(calm: Sequence[Checkpoint], rough: Sequence[Checkpoint]) -> lis
     """For exact mode. A stop makes a save of its own, which may displace one that is kept as last."""
     ours, theirs = ({one.step: one for one in kept} for kept in (calm, rough))
     missing, extra = ([a[step] for step in a.keys() - b.keys()] for a, b in ((ours, theirs), (theirs, ours)))
-    if len(missing) != len(extra) or any(set(one.kept_for) & {"best", "every"} for one in missing + extra):
+    # The displaced one may stay for another reason, so an extra one need not have a missing one.
+    if len(missing) > len(extra) or any(one.kept_for != ["last"] for one in missing + extra):
         return [f"the kept checkpoints differ: steps {[*ours]} undisturbed, {[*theirs]} disturbed"]
     return [
         f"the checkpoints of step {step} differ"
