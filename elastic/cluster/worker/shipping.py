@@ -101,8 +101,10 @@ def _places(name: str) -> list[Path]:
 
 
 def is_installed(place: Path) -> bool:
+    """It may be another environment's, which lends its packages through PYTHONPATH or a .pth file."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return any(place.is_relative_to(folder) for folder in folders)
+    is_lent = not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+    return is_lent or any(place.is_relative_to(folder) for folder in folders)
 
 
 def _files(place: Path) -> list[Path]:
