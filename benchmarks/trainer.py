@@ -15,14 +15,16 @@ from benchmarks.turns import take_turns
 
 SCRIPT = Path(__file__).with_name("trainer_script.py")
 STEPS = {"classifier": 40, "causal": 12}
-LIBRARIES = ("elastic", "transformers")
+OURS = {"elastic": {}, "elastic with no copies": {"checkpoint.copy_every": "never"}}
+"""A worker maps its copies in memory, so they count as its own. The peer makes none."""
+PLAYERS = (*OURS, "transformers")
 
 
-def run_script(library: str, kind: str, workers: int, folder: Path) -> tuple[list[float], float]:
+def run_script(player: str, kind: str, workers: int, folder: Path) -> tuple[list[float], float]:
     """When each step ended, and the largest peak memory of a worker."""
-    launcher, settings = [], []
-    if library == "elastic":
-        settings = [json.dumps({"cluster.max_workers": workers, "train.threads": 1})]
+    launcher, settings, library = [], [], player.split()[0]
+    if player in OURS:
+        settings = [json.dumps({"cluster.max_workers": workers, "train.threads": 1} | OURS[player])]
     elif workers > 1:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={workers}", "--master-addr=127.0.0.1"]
     command = [
@@ -45,20 +47,23 @@ def run_script(library: str, kind: str, workers: int, folder: Path) -> tuple[lis
 
 
 def one_round(kind: str, workers: int, folder: Path) -> dict[str, tuple[float, float]]:
-    jobs = {name: partial(run_script, name, kind, workers, folder / name) for name in LIBRARIES}
+    jobs = {name: partial(run_script, name, kind, workers, folder / name) for name in PLAYERS}
     return take_turns(jobs, lambda name: (folder / name / "rank-0.jsonl").exists())
 
 
 def compare(kind: str, workers: int, scratch: Path, runs: int) -> None:
     folders = [scratch / f"{kind}-{workers}-{number}" for number in range(runs)]
     rounds = [one_round(kind, workers, folder) for folder in folders]
-    rates = {name: [1 / one[name][0] for one in rounds] for name in LIBRARIES}
-    peaks = {name: [one[name][1] for one in rounds] for name in LIBRARIES}
+    rates = {name: [1 / one[name][0] for one in rounds] for name in PLAYERS}
+    peaks = {name: [one[name][1] for one in rounds] for name in PLAYERS}
     for figures, unit, target in [(rates, "steps/s", "at least 1"), (peaks, "MB", "at most 1")]:
-        for name in LIBRARIES:
+        show(f"{kind} on {workers}, transformers", figures["transformers"], unit)
+        for name in OURS:
             show(f"{kind} on {workers}, {name}", figures[name], unit)
-        ratios = [ours / theirs for ours, theirs in zip(*figures.values(), strict=True)]
-        show(f"ratio within a run (target: {target})", ratios)
+            ratios = [
+                ours / theirs for ours, theirs in zip(figures[name], figures["transformers"], strict=True)
+            ]
+            show(f"ratio within a run (target: {target})", ratios)
     own = [json.loads((folder / "elastic" / "script.json").read_text()) for folder in folders]
     show("beside the workers, the script's own process", own, "MB")
 

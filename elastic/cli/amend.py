@@ -128,7 +128,7 @@ def rewind(
         typer.Option(metavar="STEPS", help="Steps whose batches make no update, such as 105 or 105-110,112."),
     ] = None,
 ) -> None:
-    """Make a kept checkpoint the head of the run. Later ones are set aside, not deleted."""
+    """Send the run back to a kept checkpoint. Later ones are set aside, not deleted."""
     from elastic.operations.amend import rewind_run
 
     skipped = _steps_in(",".join(skip)) if skip else set()

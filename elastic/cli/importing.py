@@ -29,7 +29,7 @@ def import_(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and warn, and make no run.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make another trainer's checkpoint the head of the config's run."""
+    """Start the config's run from another trainer's checkpoint."""
     from elastic.config.load import load_config
     from elastic.reports.terminal import Terminal
 
