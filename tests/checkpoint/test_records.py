@@ -260,6 +260,7 @@ def test_repair_mends_what_a_driver_would_not(tmp_path):
     assert train(tmp_path, []) == 6
 
 
+@pytest.mark.long
 def test_a_run_in_a_bucket_is_mended_too(s3):
     run = Run(s3.location)
     train(s3.location, [1.0, 2.0, 3.0], last=1)

@@ -130,6 +130,7 @@ def test_a_run_is_bit_identical_after_a_killed_worker_a_killed_driver_a_torn_ind
     assert driver.run.history().events == events
 
 
+@pytest.mark.long
 def test_closing_the_terminal_saves_and_an_error_that_is_not_utf8_is_shown(tmp_path):
     trouble = tmp_path / "trouble"
     task = {"type": "tests.support.tasks:NamingAFile", "trouble": str(trouble)}

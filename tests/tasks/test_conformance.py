@@ -91,8 +91,15 @@ FURTHER_CONFIGS = {
 }
 
 
+LONG = ("retnet", "bert", "condenser", "sft_packed_frozen_offloaded")
+"""Each shares most of its code with one that `make test` runs."""
+
+
 class TestEveryTask(TaskConformance):
-    @pytest.fixture(scope="class", params=CONFIGS)
+    @pytest.fixture(
+        scope="class",
+        params=[pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in CONFIGS],
+    )
     @classmethod
     def config(cls, request, tmp_path_factory):
         return CONFIGS[request.param](tmp_path_factory.mktemp(request.param))

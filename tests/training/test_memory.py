@@ -55,7 +55,7 @@ def nodes():
         yield started
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [0, pytest.param(1, marks=pytest.mark.long), 2, 3])
 def test_a_killed_worker_and_a_lost_node_cost_no_step_at_any_size(tmp_path, nodes, steady, stage):
     config = config_of(tmp_path, stage=stage)
     crash(config, nodes.host("ab", once_copied(3)))

@@ -80,6 +80,7 @@ def test_a_lost_node_and_a_killed_driver_cost_only_the_shards_in_flight(stage, t
     assert stored["train"][0]["fingerprint"] == alone.data.train[0].fingerprint
 
 
+@pytest.mark.long
 def test_what_no_node_can_reach_is_done_by_the_driver_and_an_error_arrives_as_itself(stage, tmp_path):
     script = """
 import os, sys
@@ -126,6 +127,7 @@ with joined(lambda line: None):
     assert deaths.startswith("a task died 8 times")
 
 
+@pytest.mark.long
 def test_tokens_harmed_under_a_live_driver_are_made_again_or_else_named(stage, tmp_path):
     settings = {"train": {"steps": 9, "exact": True}, "checkpoint": {"every": 1}}
     undisturbed, config = tiny_config(tmp_path / "other", **settings), tiny_config(tmp_path, **settings)

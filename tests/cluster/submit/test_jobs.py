@@ -94,6 +94,7 @@ def port_of(cluster: LocalCluster) -> int:
     return int(cluster.dashboard_url.rpartition(":")[2])
 
 
+@pytest.mark.long
 def test_submit_outlasts_its_driver_its_head_and_every_disk_on_failing_s3(s3, start, tmp_path, undisturbed):
     config = tiny_config(tmp_path, storage=f"{s3.location}/runs", cluster={"max_workers": 2}, **SETTINGS)
     Folder(s3.location).upload("corpus.txt", config["data"]["train"][0])

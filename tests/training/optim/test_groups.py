@@ -67,4 +67,4 @@ def test_a_groups_rate_is_doubted_and_cannot_change_unseen():
     config = minimal_config(optimizer={"groups": [{"match": "head", "lr": 3e4}]})
     assert "optimizer.groups.0.lr is 30000" in doubts(config, 100, 100)[0]
     with pytest.raises(ConfigError, match=r"optimizer\.groups"):
-        check_same_run(minimal_config().model_dump(mode="json"), config)
+        check_same_run(minimal_config(), config)
