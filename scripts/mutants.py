@@ -310,8 +310,8 @@ MUTANTS = [
         "runs/formats.py",
         "if version > FORMAT:",
         "if False:",
-        "training/test_damage.py",
-        "newer_format",
+        "runs/test_run.py",
+        "cannot_be_read",
     ),
     Mutant(
         "a released run still opens",
