@@ -106,7 +106,8 @@ def estimate_memory(
     on_gpu: bool,
 ) -> Memory:
     stage, width = config.zero_stage, DTYPES[config.train.precision].itemsize
-    zero = deepspeed_settings(config, size.trainable, hidden_size)["zero_optimization"]
+    settings = deepspeed_settings(config, size.trainable, hidden_size)
+    zero = settings["zero_optimization"]
 
     def held(count: int, sharded_from: int) -> int:
         return math.ceil(count / workers) if stage >= sharded_from else count
@@ -138,10 +139,11 @@ def estimate_memory(
     elif stage == 1:
         gradients += _FP32 * size.trainable + bucket
     elif stage > 1:
-        # A bucket is copied to be reduced. The step copies the shard, but by then the activations are gone.
-        gradients += bucket + max(bucket, min(gradients, _FP32 * _STEP_ELEMENTS[stage]) - (activations or 0))
-    elif width == _FP32:
-        gradients += bucket
+        # The step copies the shard, but by then the activations are gone.
+        copy = bucket if stage == 3 or width != _FP32 or zero.get("reduce_scatter", True) else 0
+        gradients += bucket + max(copy, min(gradients, _FP32 * _STEP_ELEMENTS[stage]) - (activations or 0))
+    elif workers > 1 and (sent := DTYPES[settings["communication_data_type"]].itemsize) != _FP32:
+        gradients += max(0, sent * size.trainable - (activations or 0))
     return Memory(
         workers=workers,
         on_gpu=on_gpu,

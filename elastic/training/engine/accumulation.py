@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from elastic.ranks import Ranks
-from elastic.training.engine.adapter import Partition, skipped_its_step
+from elastic.training.engine.adapter import Partition, Sharded, skipped_its_step
 from elastic.training.engine.exchange import OrderedSum, handover
 from elastic.training.engine.stopwatch import Stopwatch
 
@@ -47,11 +47,11 @@ class Accumulator(ABC):
 class ZeroAccumulator(Accumulator):
     """DeepSpeed's own reduction."""
 
-    def __init__(self, engine: Any, partition: Partition, parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(self, engine: Any, partition: Sharded, parameters: Sequence[nn.Parameter]) -> None:
         self._engine, self._partition = engine, partition
         self.gain = float(dist.get_world_size())
         self._arrivals: list[int] = []
-        if engine.zero_optimization_stage() > 0 and dist.get_world_size() > 1:
+        if dist.get_world_size() > 1:
             for index, parameter in enumerate(parameters):
                 parameter.register_post_accumulate_grad_hook(partial(self._note, index))
 
@@ -98,29 +98,48 @@ class _HookedAccumulator(Accumulator):
 
 
 class ReplicatedAccumulator(_HookedAccumulator):
-    """Stage 0 in 16 bits, where DeepSpeed would sum in 16 bits too."""
+    """Stage 0. DeepSpeed would sum in the model's own type there, and copy the gradients to send them."""
 
     def __init__(
-        self, module: nn.Module, partition: Partition, parameters: Sequence[nn.Parameter], ranks: Ranks
+        self,
+        module: nn.Module,
+        partition: Partition,
+        parameters: Sequence[nn.Parameter],
+        ranks: Ranks,
+        sent_as: torch.dtype,
     ) -> None:
         super().__init__(module, partition, parameters)
         sizes = [parameter.numel() for parameter in parameters]
-        self._ranks, self._flat = ranks, torch.zeros(sum(sizes), device=ranks.device)
-        self._sums = list(self._flat.split(sizes))
+        self._ranks, self._flat = ranks, torch.empty(sum(sizes), device=ranks.device)
+        self._sums, self._sent_as = list(self._flat.split(sizes)), sent_as
+        self._begun: set[int] = set()
+        """The other sums are still the last step's. Overwriting them saves a pass of zeroing."""
 
     def add(self, forward: Forward, live: int, last: bool) -> None:
         forward(self._module).backward()
 
     def _take(self, index: int, gradient: Tensor) -> None:
-        self._sums[index] += gradient
+        (Tensor.add_ if index in self._begun else Tensor.copy_)(self._sums[index], gradient)
+        self._begun.add(index)
 
     def gradients(self) -> list[Tensor]:
+        for unused in set(range(len(self._sums))) - self._begun:
+            self._sums[unused].zero_()
         if self._ranks.size > 1:
-            dist.all_reduce(self._flat)
+            self._sum_over_ranks()
         return self._sums
 
+    def _sum_over_ranks(self) -> None:
+        if self._sent_as == torch.float32:
+            dist.all_reduce(self._flat)
+            return
+        # The mean is sent, since the sum could overflow fp16.
+        mean = self._flat.div_(self._ranks.size).to(self._sent_as)
+        dist.all_reduce(mean)
+        self._flat.copy_(mean).mul_(self._ranks.size)
+
     def finish(self) -> None:
-        self._flat.zero_()
+        self._begun.clear()
         self._partition.publish()
 
 

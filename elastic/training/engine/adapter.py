@@ -5,7 +5,7 @@ Each has its reason beside it. tests/training/engine/test_adapter.py checks what
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -62,15 +62,8 @@ class Partition(ABC):
         """The fp32 fragments of the parameters that train."""
 
     @abstractmethod
-    def gradients(self) -> list[Tensor]:
-        """After the last backward pass of a step: the mean over ranks, lined up with `masters`."""
-
-    @abstractmethod
     def publish(self) -> None:
         """Bring every rank's working weights up to date with the masters."""
-
-    def settle(self) -> None:  # noqa: B027
-        """Call after DeepSpeed has published the weights, before the next pass."""
 
     def frozen(self) -> list[Piece]:
         return [Piece.whole("weight", name, parameter) for name, parameter in self._frozen.items()]
@@ -83,45 +76,36 @@ class Partition(ABC):
                 hook.remove()
 
 
+class Sharded(Partition):
+    """Stages 1 to 3, where DeepSpeed can sum the gradients too."""
+
+    @abstractmethod
+    def gradients(self) -> list[Tensor]:
+        """After the last backward pass of a step: the mean over ranks, lined up with `masters`."""
+
+    def settle(self) -> None:
+        """Call after DeepSpeed has published the weights, before the next pass."""
+
+
 class _Replicated(Partition):
     """Stage 0."""
 
     def __init__(self, engine: Any, parameters: Mapping[str, nn.Parameter]) -> None:
         super().__init__(engine, parameters)
-        self._parameters = list(self._trainable.values())
-        self._working = [parameter.detach() for parameter in self._parameters]
+        self._working = [parameter.detach() for parameter in self._trainable.values()]
         # In 16 bits the masters are copies, which `safe_get_full_fp32_param` does not find at this stage.
         copies = getattr(self._optimizer, "fp32_groups", None)
         self._masters = [master.detach() for master in copies[0]] if copies else self._working
-        self._gradients: dict[int, Tensor] = {}
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(self._note, index))
-            for index, parameter in enumerate(self._parameters)
-        ]
-
-    def _note(self, index: int, parameter: Tensor) -> None:
-        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        self._gradients[index] = gradient.view(-1)  # A view, since DeepSpeed averages it in place.
 
     def masters(self) -> list[Piece]:
         return [Piece.whole("weight", n, m) for n, m in zip(self._trainable, self._masters, strict=True)]
-
-    def gradients(self) -> list[Tensor]:
-        indices = range(len(self._parameters))
-        for unused in indices - self._gradients.keys():
-            self._note(unused, self._parameters[unused])
-        return list(map(self._gradients.pop, indices))
 
     def publish(self) -> None:
         if self._masters is not self._working:
             torch._foreach_copy_(self._working, self._masters)
 
-    def stop_reducing(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
-
-class _Flat(Partition):
+class _Flat(Sharded):
     """Stages 1 and 2: the parameters lie end to end, and each rank has one range of them.
 
     The `safe_get_local_*` functions refuse these stages, and `safe_get_full_*` gather each tensor on every
@@ -172,7 +156,7 @@ class _Flat(Partition):
         return list(map(cuts.__getitem__, self._cuts))
 
 
-class _Even(Partition):
+class _Even(Sharded):
     """Stage 3: each parameter is cut evenly, and padded at its end.
 
     The public functions give views of buffers that last, and wait for a stream at each call, so they are

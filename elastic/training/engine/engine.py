@@ -18,7 +18,7 @@ from elastic.training.engine.accumulation import (
     ReplicatedAccumulator,
     ZeroAccumulator,
 )
-from elastic.training.engine.adapter import join_process_group, partition_of, wrap_waits
+from elastic.training.engine.adapter import Sharded, join_process_group, partition_of, wrap_waits
 from elastic.training.engine.graph_hooks import keep_zero_out_of_the_graph
 from elastic.training.engine.saved_weights import saving_weights_by_reference
 from elastic.training.engine.settings import deepspeed_settings
@@ -60,10 +60,11 @@ class Engine:
             self.accumulator = OrderedAccumulator(
                 self.module, self._partition, trainable, ranks, self.stopwatch
             )
-        elif config.zero_stage == 0 and dtype != torch.float32:
-            self.accumulator = ReplicatedAccumulator(self.module, self._partition, trainable, ranks)
-        else:
+        elif isinstance(self._partition, Sharded):
             self.accumulator = ZeroAccumulator(engine, self._partition, trainable)
+        else:
+            sent_as = DTYPES[settings["communication_data_type"]]
+            self.accumulator = ReplicatedAccumulator(self.module, self._partition, trainable, ranks, sent_as)
         self.frozen = self._partition.frozen()
 
     def publish(self) -> None:

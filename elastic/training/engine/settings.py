@@ -34,6 +34,9 @@ def deepspeed_settings(config: RunConfig, parameters: int, hidden_size: int | No
     offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
     if not offloads and (stage == 2 or (stage == 1 and precision != "bf16")):
         zero["compute_grad_norm"] = False
+    # Despite its name, `reduce_scatter` all-reduces a copy of each bucket. Without it the bucket itself goes.
+    if stage in (1, 2) and settings["communication_data_type"] == "fp32":
+        zero.setdefault("reduce_scatter", not zero.get("use_multi_rank_bucket_allreduce", True))
     return settings
 
 

@@ -92,8 +92,7 @@ def exercise(config):
     fill(masters, 1)
     fill(partition.frozen(), 1)
     partition.publish()
-    # At stage 0 in 16 bits the sum is never DeepSpeed's.
-    if config.zero_stage > 0 or config.train.precision == "fp32":
+    if config.zero_stage > 0:  # At stage 0 the sum is never DeepSpeed's.
         for step in (1, 2):
             engine.backward(engine(given(step * (1 + 2 * dist.get_rank()))))
             assert_ran_with(model, step)

@@ -10,7 +10,7 @@ from tests.support.runs import column, tiny_config
 FLAT = {
     "overlap_comm": True,
     "contiguous_gradients": False,
-    "reduce_scatter": False,
+    "reduce_scatter": True,
     "allgather_partitions": False,
     "round_robin_gradients": True,
     "ignore_unused_parameters": False,
@@ -64,6 +64,14 @@ def test_every_option_is_tried():
 @pytest.mark.parametrize(("stage", "options"), [(1, FLAT), (2, FLAT), (3, EVEN)], ids=["1", "2", "3"])
 def test_all_options_together(tmp_path, stage, options, expected):
     assert_same_curve(tmp_path, stage, options, expected)
+
+
+@pytest.mark.parametrize("sent_as", ["bf16", pytest.param("fp16", marks=pytest.mark.long)])
+def test_stage_0_sends_gradients_in_the_type_asked_for(tmp_path, sent_as, expected):
+    config = tiny_config(tmp_path, stage=0, deepspeed={"communication_data_type": sent_as}, **SETTINGS)
+    train_locally(config, 2)
+    assert column(config, "grad_norm") == pytest.approx(expected["grad_norm"], rel=1e-2)
+    assert column(config, "grad_norm") != pytest.approx(expected["grad_norm"], rel=1e-6)
 
 
 @pytest.mark.long
