@@ -137,6 +137,24 @@ class DeclaredForked(Forked):
     skips_parameters = True
 
 
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, loss, weight):
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class Withholding(Plain):
+    """One parameter is in the graph, and is given None for its gradient."""
+
+    def losses(self, model, batch):
+        losses = super().losses(model, batch)
+        return {term: _NoGradient.apply(loss, model.unused) for term, loss in losses.items()}
+
+
 class _Bigram(nn.Module):
     def __init__(self, vocabulary, edit):
         super().__init__()

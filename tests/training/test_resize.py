@@ -86,13 +86,24 @@ def test_batches_that_use_different_parameters_are_summed_rightly_or_refused(tmp
 
     alone, sharded = config("alone", 0, "Forked"), config("sharded", 2, "DeclaredForked")
     train_locally(alone, 1)
-    train_locally(sharded, 2)
-    for field in ("loss", "eval_loss"):
-        assert column(sharded, field) == pytest.approx(column(alone, field), abs=1e-5)
+    for shared in (sharded, config("replicated", 0, "Forked")):
+        train_locally(shared, 2)
+        for field in ("loss", "eval_loss"):
+            assert column(shared, field) == pytest.approx(column(alone, field), abs=1e-5)
     with pytest.raises(ConfigError, match="ranks used different parameters"):
         train_locally(config("undeclared", 2, "Forked"), 2)
     with pytest.raises(ConfigError, match="use stage 0 to 2"):
         train_locally(config("stage-3", 3, "DeclaredForked"), 2)
+
+
+def test_a_gradient_of_none_counts_as_zero(tmp_path):
+    plain, withholding = (
+        tiny_config(tmp_path, task, 0, task={"type": f"tests.support.tasks:{task}"}, train={"steps": 2})
+        for task in ("Plain", "Withholding")
+    )
+    train_locally(plain, 1)
+    train_locally(withholding, 1)
+    assert column(withholding, "grad_norm") == column(plain, "grad_norm")
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,8 @@ def estimate_memory(
         gathered = size.largest + min(ahead, zero.get("stage3_max_live_parameters", _DEEPSPEEDS_REUSE))
         weights += width * min(int(gathered), size.trainable + size.frozen) * (workers > 1)
     bucket = _FP32 * int(zero["reduce_bucket_size"])
+    if stage in (1, 2) and zero.get("overlap_comm") and not config.train.exact:
+        gradients += bucket  # One is filled while the other is sent.
     if config.train.exact:
         gradients += _exact_buffers(config, size, workers, activations or 0, on_gpu)
     elif stage == 1:

@@ -90,8 +90,8 @@ class _HookedAccumulator(Accumulator):
 
     def _hook(self, index: int, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
-        self._take(index, gradient.to_dense().reshape(-1))
+        if gradient is not None:  # The hook runs even if an autograd function gave none.
+            self._take(index, gradient.to_dense().reshape(-1))
 
     @abstractmethod
     def _take(self, index: int, gradient: Tensor) -> None: ...

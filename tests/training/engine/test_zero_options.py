@@ -3,6 +3,8 @@
 import pytest
 
 from elastic.config.deepspeed.schema import Zero
+from elastic.config.load import load_config
+from elastic.training.engine.settings import deepspeed_settings
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
 from tests.support.runs import column, tiny_config
@@ -59,6 +61,20 @@ def assert_same_curve(folder, stage, options, expected):
 
 def test_every_option_is_tried():
     assert set(Zero.model_fields) - {"stage"} <= {*FLAT, *EVEN}
+
+
+@pytest.mark.parametrize(
+    ("deepspeed", "wanted"),
+    [
+        ({}, False),
+        ({"zero_optimization": {"reduce_scatter": True}}, True),
+        ({"zero_optimization": {"use_multi_rank_bucket_allreduce": False}}, True),
+        ({"communication_data_type": "fp16"}, True),
+    ],
+)
+def test_reduce_scatter_is_off_only_where_it_would_add_nothing_but_a_copy(tmp_path, deepspeed, wanted):
+    config = load_config(tiny_config(tmp_path, stage=2, deepspeed=deepspeed))
+    assert deepspeed_settings(config, 100, None)["zero_optimization"].get("reduce_scatter", True) is wanted
 
 
 @pytest.mark.parametrize(("stage", "options"), [(1, FLAT), (2, FLAT), (3, EVEN)], ids=["1", "2", "3"])
