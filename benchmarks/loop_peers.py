@@ -26,7 +26,7 @@ def _in_bf16(config: dict[str, Any]) -> bool:
     return config["train"].get("precision") == "bf16"
 
 
-def deepspeed_config(config: dict[str, Any]) -> dict[str, Any]:
+def deepspeed_config(config: dict[str, Any], **zero: Any) -> dict[str, Any]:
     train = config["train"]
     return {
         "train_batch_size": train["global_batch"],
@@ -38,6 +38,7 @@ def deepspeed_config(config: dict[str, Any]) -> dict[str, Any]:
             "stage": 2,
             "reduce_bucket_size": 50_000_000,
             "allgather_bucket_size": 50_000_000,
+            **zero,
         },
     }
 
@@ -78,9 +79,9 @@ def _note_step(config: dict[str, Any], ends: list[float]) -> None:
         training_mark(config).touch()
 
 
-def bare_loop(config: dict[str, Any]) -> tuple[list[float], float]:
+def bare_loop(config: dict[str, Any], **zero: Any) -> tuple[list[float], float]:
     """When each step ended, and peak memory: DeepSpeed with no Ray, log or save."""
-    engine, ends = _engine(config), []
+    engine, ends = _engine(config, **deepspeed_config(config, **zero)), []
     for _ in range(config["train"]["steps"]):
         _step(engine, config)
         _note_step(config, ends)

@@ -1,7 +1,8 @@
 """Step time against a bare DeepSpeed loop, and tokens a second against Hugging Face's Trainer.
 
 Ours is the whole product: `elastic train` on the embedded Ray, with metrics and TensorBoard on. Each peer
-runs as it comes, and again with our allocator settings, to show how much of a difference is theirs.
+runs as it comes, and again with our allocator settings, to show how much of a difference is theirs. The bare
+loop runs a third time, with DeepSpeed's `reduce_scatter` off too, as ours has it.
 """
 
 import json
@@ -27,7 +28,7 @@ from elastic.training.local.processes import run_on_ranks
 from elastic.training.setup.allocator import keep_freed_memory
 
 WORKERS = 2
-PLAIN, TUNED = "as it comes", "with our allocator settings"
+PLAIN, TUNED, ALIKE = "as it comes", "with our allocator settings", "with reduce_scatter off too"
 
 
 def ours(config: dict[str, Any]) -> tuple[list[float], float]:
@@ -58,31 +59,37 @@ def with_our_allocator(peer: Any, config: dict[str, Any]) -> Any:
 
 
 def theirs(peer: Any, config: dict[str, Any], form: str) -> tuple[list[float], float]:
-    work = partial(with_our_allocator, peer, config) if form == TUNED else partial(peer, config)
-    results = run_on_ranks(work, WORKERS, warm=form == TUNED)
+    peer = partial(peer, reduce_scatter=False) if form == ALIKE else peer
+    work = partial(peer, config) if form == PLAIN else partial(with_our_allocator, peer, config)
+    results = run_on_ranks(work, WORKERS, warm=form != PLAIN)
     return results[0][0], max(peak for _, peak in results)
 
 
-def one_round(config: dict[str, Any], peer: Any, name: str) -> dict[str, tuple[float, float]]:
-    configs = {who: config | {"name": f"{name}-{n}"} for n, who in enumerate((PLAIN, TUNED, "elastic"))}
+def one_round(
+    config: dict[str, Any], peer: Any, forms: list[str], name: str
+) -> dict[str, tuple[float, float]]:
+    configs = {who: config | {"name": f"{name}-{n}"} for n, who in enumerate((*forms, "elastic"))}
 
     def is_training(who: str) -> bool:
         progress = read_progress(run_of(configs[who]))
         return training_mark(configs[who]).exists() or bool(progress and progress.step)
 
-    jobs = {form: partial(theirs, peer, configs[form], form) for form in (PLAIN, TUNED)}
+    jobs = {form: partial(theirs, peer, configs[form], form) for form in forms}
     return take_turns(jobs | {"elastic": partial(ours, configs["elastic"])}, is_training)
 
 
-def side_by_side(config: dict[str, Any], peer: Any, runs: int) -> dict[str, list[tuple[float, float]]]:
+def side_by_side(
+    config: dict[str, Any], peer: Any, forms: list[str], runs: int
+) -> dict[str, list[tuple[float, float]]]:
     """Each run's seconds a step and peak memory: for `elastic`, and for each form of the peer."""
-    rounds = [one_round(config, peer, f"{peer.__name__}-{number}") for number in range(runs)]
+    rounds = [one_round(config, peer, forms, f"{peer.__name__}-{number}") for number in range(runs)]
     return {who: [one[who] for one in rounds] for who in rounds[0]}
 
 
 def compare(label: str, peer: str, figures: dict[str, list[float]], unit: str, target: str) -> None:
     show(f"{label}, elastic", figures["elastic"], unit)
-    for form, wanted in {PLAIN: target, TUNED: "none"}.items():
+    for form in (one for one in figures if one != "elastic"):
+        wanted = target if form == TUNED else "none"
         show(f"{label}, {peer} {form}", figures[form], unit)
         ratios = [mine / other for mine, other in zip(figures["elastic"], figures[form], strict=True)]
         show(f"ratio within a run (target: {wanted})", ratios)
@@ -90,16 +97,18 @@ def compare(label: str, peer: str, figures: dict[str, list[float]], unit: str, t
 
 def against_bare_loop(folder: Path, runs: int) -> None:
     train = {"steps": 12, "global_batch": 8, "micro_batch": 2}
-    figures = side_by_side(run_config(folder, "", gpt2(6, 384), 256, train=train), bare_loop, runs)
+    config = run_config(folder, "", gpt2(6, 384), 256, train=train)
+    figures = side_by_side(config, bare_loop, [PLAIN, TUNED, ALIKE], runs)
     seconds = {who: [step for step, _ in values] for who, values in figures.items()}
-    compare("step", "bare loop", seconds, "s", "at most 1.03")
+    compare("step", "bare loop", seconds, "s", "at most 1")
 
 
 def against_trainer(folder: Path, runs: int) -> None:
     train, tokens = {"steps": 6, "global_batch": 16, "micro_batch": 4}, 16 * 256
-    figures = side_by_side(run_config(folder, "", gpt2(4, 256, 50_257), 256, train=train), trainer_loop, runs)
+    config = run_config(folder, "", gpt2(4, 256, 50_257), 256, train=train)
+    figures = side_by_side(config, trainer_loop, [PLAIN, TUNED], runs)
     rates = {who: [tokens / step for step, _ in values] for who, values in figures.items()}
-    compare("50,257 words", "Trainer", rates, "tokens/s", "at least 1.15")
+    compare("50,257 words", "Trainer", rates, "tokens/s", "at least 1.3")
     peaks = {who: [peak for _, peak in values] for who, values in figures.items()}
     compare("peak memory", "Trainer", peaks, "MB", "at most 1")
 
