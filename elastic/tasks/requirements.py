@@ -38,16 +38,14 @@ def position_limit(model_config: PreTrainedConfig | None) -> int | None:
     """None where there is no table to run out of, as with rotary and relative positions."""
     text = model_config.get_text_config() if model_config else None
     positions = getattr(text, "max_position_embeddings", None) or 0
-    return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
+    if text is None or positions <= 0 or getattr(text, "rope_parameters", None):
+        return None
+    return positions - (text.pad_token_id or 0) - 1 if text.model_type in _COUNT_ON_FROM_PADDING else positions
 
 
 def check_positions(task: Task) -> None:
-    seq_len = task.config.data.seq_len
-    if (positions := position_limit(task.model_config)) is None:
-        return
-    if task.model_config.model_type in _COUNT_ON_FROM_PADDING:
-        positions -= task.model_config.pad_token_id + 1
-    if seq_len > positions:
+    seq_len, positions = task.config.data.seq_len, position_limit(task.model_config)
+    if positions is not None and seq_len > positions:
         raise ConfigError(
             f"data.seq_len is {seq_len}, but the model has {positions} positions; shorten it, or raise "
             "model.config.max_position_embeddings"

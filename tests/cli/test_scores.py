@@ -48,7 +48,7 @@ def test_each_of_other_files_is_scored_and_storage_is_only_read(finished, locati
         (["--data", "absent.txt"], "absent.txt"),
         (["--data", "a.txt", "b.txt"], "a --data of its own"),
         (["--data", "a.txt", "model.name=gpt2"], "does not say how the files are read"),
-        (["--data", __file__, "data.format=text", "data.seq_len=64"], "only 32 positions"),
+        (["--data", __file__, "data.format=text", "data.seq_len=64"], "has 32 positions"),
     ],
 )
 def test_other_files_that_cannot_be_scored_are_bad_input(location, arguments, cause):

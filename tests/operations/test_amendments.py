@@ -199,7 +199,7 @@ def test_a_length_in_epochs_follows_the_batch(config):
         ("optimizer.lrr=1", "did you mean"),
         ("train.steps=4", "no step would be left"),
         ("train.micro_batch=4", "must divide"),
-        ("data.seq_len=64", "only 32 positions"),
+        ("data.seq_len=64", "has 32 positions"),
         ("data.train=absent.txt", "absent.txt"),
         ("model.config.attn_implementation=nonesuch", "nonesuch"),
         ("optimizer.groups=[{match: nonesuch, lr: 1}]", "nonesuch"),

@@ -45,6 +45,15 @@ def test_the_loss_is_that_of_the_models_own_logits_at_the_masked_positions(tmp_p
     torch.testing.assert_close(*gradients)
 
 
+def test_the_default_length_leaves_out_the_positions_that_roberta_skips(tmp_path):
+    model = SIZES | {"model_type": "roberta", "max_position_embeddings": 280}
+    config = recipe_config(tmp_path, "mlm") | {"model": {"config": model}}
+    del config["data"]["seq_len"]
+    run = Prepared(config)
+    assert run.task.config.data.seq_len == 280 - run.tokenizer.pad_token_id - 1
+    assert run.mean_loss(initial_model(run.task), run.batch([0])).isfinite()
+
+
 def test_packed_samples_hold_all_the_text_and_mask_no_special_token(tmp_path):
     rows = [{"text": f"Row {number:05}"} for number in range(300)]
     samples = prepared(tmp_path, rows=rows, task={"mask_probability": 0.25}).samples()

@@ -20,7 +20,7 @@ def test_the_default_seq_len_fits_the_model_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data": {"seq_len": 33}}, "only 32 positions"),
+        ({"data": {"seq_len": 33}}, "has 32 positions"),
         ({"model": {"config": {"activation_function": "gleu"}}}, "gleu"),
         ({"model": {"config": {"n_head": 5}}}, "divisible"),
         ({"model": {"freeze": ["encoder"]}}, "encoder matches no parameter"),

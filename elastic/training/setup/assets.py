@@ -19,7 +19,7 @@ from elastic.models.weights import MOST_PARAMETERS
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
 from elastic.tasks.registry import task_class
-from elastic.tasks.requirements import position_limit
+from elastic.tasks.requirements import check_positions
 from elastic.training.optim.plan import OptimizerPlan
 from elastic.training.setup.model import apply_training_options, build_model, on_any_machine
 
@@ -108,7 +108,5 @@ def check_model(task: Task, load_pretrained: bool) -> int | None:
         task.vet_model()
     if load_pretrained and any(parameter.is_meta for parameter in model.parameters()):
         task.pretrained_weights(model)
-    positions, seq_len = position_limit(task.model_config), task.config.data.seq_len
-    if positions and positions < seq_len:
-        raise ConfigError(f"data.seq_len is {seq_len}, but the model has only {positions} positions")
+    check_positions(task)
     return getattr(task.model_config.get_text_config(), "vocab_size", None) if task.model_config else None

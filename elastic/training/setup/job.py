@@ -297,7 +297,7 @@ def _last_description(run: Run) -> _Description | None:
 
 def _fit_default_seq_len(config: RunConfig, limit: int | None) -> RunConfig:
     data = config.data
-    if "seq_len" in data.model_fields_set or not limit or limit >= data.seq_len:
+    if "seq_len" in data.model_fields_set or not limit or not 0 < limit < data.seq_len:
         return config
     return config.model_copy(update={"data": data.model_copy(update={"seq_len": limit})})
 
