@@ -68,7 +68,7 @@ class Labels:
         if self.problem == "regression":
             return self._vector(given if isinstance(given, list) else [given])
         if not isinstance(given, list):
-            given = [given] if name_of(given) in self._indices else _SEPARATOR.split(name_of(given))
+            given = [given] if name_of(given) in self._indices else _parts(name_of(given))
         if not self._is_multi_hot(given):
             return np.isin(np.arange(len(self.names)), [*map(self._index, given)]).astype(np.float32)
         vector = self._vector([{"true": 1, "false": 0}.get(name_of(one), one) for one in given])
@@ -131,6 +131,8 @@ class Survey:
     """The class names that files give beside their rows, in order."""
     seen: dict[str, str] = field(default_factory=dict)
     """Each value, up to a limit, and where it is first."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The same, where a value is taken to list several."""
     lengths: set[int] = field(default_factory=set)
     """Of the labels that are lists."""
     has_fraction: bool = False
@@ -177,11 +179,9 @@ class Survey:
             return ("score",)
         if problem == "regression" or (problem == "multi_label" and (multi_hot or is_hot)):
             return tuple(map(str, range(width)))
-        seen = {name: place for name, place in self.seen.items() if name not in map(name_of, self.declared)}
-        if problem == "multi_label" and not self.lengths:
-            seen = {part: place for name, place in seen.items() for part in _SEPARATOR.split(name) if part}
         if self.declared:  # Any other value must then be one of these, or its number.
             return tuple(self.declared)
+        seen = self.parts if problem == "multi_label" and not self.lengths else self.seen
         _refuse_doubtful(seen)
         are_numbers = all(map(_NUMBER.fullmatch, seen))
         return tuple(sorted(seen, key=float) if are_numbers else sorted(seen))
@@ -193,6 +193,12 @@ class Survey:
             self.has_fraction |= bool(_NUMBER.fullmatch(name)) and bool(float(name) % 1)
             if len(self.seen) <= _MOST_FOUND:
                 self.seen.setdefault(name, place)
+            for part in _parts(name) if len(self.parts) <= _MOST_FOUND else ():
+                self.parts.setdefault(part, place)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in _SEPARATOR.split(name) if part]
 
 
 def _refuse_doubtful(seen: dict[str, str]) -> None:

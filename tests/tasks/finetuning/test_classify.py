@@ -47,6 +47,7 @@ def targets(prepared):
         ([["a", "c"], [], ["b"]], {}, "multi_label", ("a", "b", "c"), [[1, 0, 1], [0, 0, 0], [0, 1, 0]]),
         ([[1, 0, 1], [0, 1, 0]], {}, "multi_label", ("0", "1", "2"), [[1, 0, 1], [0, 1, 0]]),
         (["a, b", "b"], {"problem": "multi_label"}, "multi_label", ("a", "b"), [[1, 1], [0, 1]]),
+        (["a;b;", "b;"], {"problem": "multi_label"}, "multi_label", ("a", "b"), [[1, 1], [0, 1]]),
         ([0.5, "2"], {}, "regression", ("score",), [[0.5], [2]]),
         ([1, 5], {"problem": "regression"}, "regression", ("score",), [[1], [5]]),
         ([[0.5, 1], [2, 3]], {}, "regression", ("0", "1"), [[0.5, 1], [2, 3]]),
@@ -56,6 +57,13 @@ def test_the_problem_and_its_labels_come_from_the_rows(tmp_path, labels, options
     prepared = labelled(tmp_path, labels, task=options)
     assert (prepared.task.labels.problem, prepared.task.labels.names) == (problem, names)
     assert targets(prepared) == expected
+
+
+def test_a_label_is_found_after_any_number_of_combinations_of_others(tmp_path):
+    cells = [f"a{first}, b{second}" for first in range(35) for second in range(35)]
+    rows = [{"text": "some text", "label": cell} for cell in [*cells, "late"]]
+    prepared = Prepared(recipe_config(tmp_path, "classify", rows=rows, task={"problem": "multi_label"}))
+    assert len(prepared.task.labels.names) == 71
 
 
 @pytest.mark.parametrize(
