@@ -23,6 +23,7 @@ from elastic.tasks.base import Batch, Generation
 from elastic.tasks.encoder_decoder import EncoderDecoder
 from elastic.tasks.finetuning import metrics
 from elastic.tasks.generation import decoded, generate
+from elastic.tasks.padding import pad_batch
 from elastic.tasks.requirements import position_limit
 
 _PAIRS = (
@@ -147,6 +148,15 @@ class Seq2Seq(EncoderDecoder):
 
     def samples(self, store: TokenStore, *, training: bool) -> Samples:
         return Rows(store, lambda document: dict(zip(("input_ids", "labels"), document.parts(), strict=True)))
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        if not self.config.train.compile:
+            return super().collate(samples)
+        # Apart, since `pad_batch` rounds only the widths of what lines up with `input_ids`.
+        sources = [{"input_ids": one["input_ids"]} for one in samples]
+        targets = [{"input_ids": one["labels"], "labels": one["labels"]} for one in samples]
+        batch = pad_batch(sources, self.tokenizer.pad_token_id, self.config)
+        return batch | {"labels": pad_batch(targets, None, self.config)["labels"]}
 
     def shorten(self, sample: Sample) -> Sample:
         # mBART moves the last label, which it takes for the language, to the front. Any token will do here.

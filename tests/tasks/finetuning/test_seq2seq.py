@@ -55,6 +55,16 @@ def test_what_is_cut_or_left_out_is_counted(tmp_path):
     assert (prepared.job.data.train[0].cut, prepared.unusable) == (lost, {'no text in "target"': 1})
 
 
+def test_a_compiled_run_pads_to_a_few_widths_and_has_the_same_loss(tmp_path):
+    (tmp_path / "compiled").mkdir()
+    plain, compiled = prepared_from(tmp_path, ROWS), prepared_from(tmp_path / "compiled", ROWS, train={"compile": True})
+    model, unit = initial_model(plain.task).eval(), plain.task.config.data.seq_len // 8
+    for index in range(len(ROWS)):
+        batch = compiled.batch([index])
+        assert [batch[name].shape[1] % unit for name in ("input_ids", "labels")] == [0, 0]
+        torch.testing.assert_close(plain.mean_loss(model, batch), plain.mean_loss(model, plain.batch([index])))
+
+
 def test_a_translation_needs_its_languages(tmp_path):
     with pytest.raises(DataError, match=r"line 1: it has de, en; set task\.source_lang"):
         prepared_from(tmp_path, [{"translation": {"de": "Katze", "en": "cat"}}])
