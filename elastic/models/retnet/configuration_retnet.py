@@ -17,7 +17,7 @@ class RetNetConfig(PreTrainedConfig):
     """
 
     model_type = "retnet"
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values"]
 
     architecture: str = "gated"
     vocab_size: int = 50257

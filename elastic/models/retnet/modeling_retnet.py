@@ -159,6 +159,7 @@ class RetNetModel(RetNetPreTrainedModel):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         form: Form | None = None,
+        past_key_values: RetNetState | None = None,
         **unused: Any,
     ) -> BaseModelOutputWithPast:
         """`form` defaults to recurrent for one token and chunkwise for more. `cache` is left as it was."""
@@ -166,7 +167,7 @@ class RetNetModel(RetNetPreTrainedModel):
             raise ValueError("give either input_ids or inputs_embeds")
         if form not in (None, "parallel", "chunkwise", "recurrent"):
             raise ValueError(f"form is {form!r}; use parallel, chunkwise or recurrent")
-        config = self.config
+        config, cache = self.config, cache or past_key_values
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         hidden = self.dropout(self.embed_norm(hidden * self.embed_scale))
 
