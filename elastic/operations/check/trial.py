@@ -90,10 +90,13 @@ def _kind(value: object) -> str:
     return "an empty one" if value == {} else f"a {type(value).__name__}"
 
 
+_NOT_THE_USERS = ("/site-packages/", "/dist-packages/", "/elastic/operations/check/")
+
+
 def _described(error: Exception) -> str:
     """With the innermost line that is not a library's, which is where the user can mend it."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [one for one in frames if "site-packages" not in one.filename and "/check/" not in one.filename]
+    own = [one for one in frames if not any(part in one.filename for part in _NOT_THE_USERS)]
     frame = (own or frames)[-1]
     return (
         f"{type(error).__name__}: {' '.join(str(error).split())[:400]} ({frame.filename} line {frame.lineno})"
