@@ -72,3 +72,8 @@ def test_a_job_on_a_cluster_from_ray_up_survives_the_loss_of_a_host(network, tmp
     last = read_status(run).attempts[-1]
     assert (last.reason, last.workers) == ("node_lost", 1) and last.start_step > 0
     assert trajectory(config) == trajectory(undisturbed)
+
+    head, control_store = network.hosts["head"], "ps -C gcs_server -o stat= | grep -qv Z"
+    head.run("sh", "-c", control_store)
+    laptop.run("ray", "down", "--yes", CLUSTER_FILE)
+    head.run("sh", "-c", f"! {control_store}")
