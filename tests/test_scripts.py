@@ -36,7 +36,7 @@ def test_the_demo_kills_a_worker_and_exports_a_model(python, tmp_path):
 
 
 def test_the_gpu_report_can_be_tried_on_a_cpu(python):
-    assert re.search(r"tokens", python("-m", "benchmarks.gpu_report", "--tiny"))
+    assert re.search(r"lost to a later save +\d", python("-m", "benchmarks.gpu_report", "--tiny"))
 
 
 def test_optimizers_are_compared(python):

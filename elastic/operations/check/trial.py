@@ -20,6 +20,7 @@ from elastic.training.setup.model import DTYPES, build_model, initial_model
 _MOST_PARAMETERS = 1 << 22
 """A larger model is never held whole."""
 _TOKENS = 32
+_NOT_THE_USERS = ("/site-packages/", "/dist-packages/", "/elastic/operations/check/")
 
 
 def try_a_step(task: Task, sample: Sample, size: ModelSize) -> list[str]:
@@ -88,9 +89,6 @@ def _kind(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     return "an empty one" if value == {} else f"a {type(value).__name__}"
-
-
-_NOT_THE_USERS = ("/site-packages/", "/dist-packages/", "/elastic/operations/check/")
 
 
 def _described(error: Exception) -> str:
