@@ -40,7 +40,9 @@ def position_limit(model_config: PreTrainedConfig | None) -> int | None:
     positions = getattr(text, "max_position_embeddings", None) or 0
     if text is None or positions <= 0 or getattr(text, "rope_parameters", None):
         return None
-    return positions - (text.pad_token_id or 0) - 1 if text.model_type in _COUNT_ON_FROM_PADDING else positions
+    return (
+        positions - (text.pad_token_id or 0) - 1 if text.model_type in _COUNT_ON_FROM_PADDING else positions
+    )
 
 
 def check_positions(task: Task) -> None:

@@ -57,12 +57,17 @@ def test_what_is_cut_or_left_out_is_counted(tmp_path):
 
 def test_a_compiled_run_pads_to_a_few_widths_and_has_the_same_loss(tmp_path):
     (tmp_path / "compiled").mkdir()
-    plain, compiled = prepared_from(tmp_path, ROWS), prepared_from(tmp_path / "compiled", ROWS, train={"compile": True})
+    plain, compiled = (
+        prepared_from(tmp_path, ROWS),
+        prepared_from(tmp_path / "compiled", ROWS, train={"compile": True}),
+    )
     model, unit = initial_model(plain.task).eval(), plain.task.config.data.seq_len // 8
     for index in range(len(ROWS)):
         batch = compiled.batch([index])
         assert [batch[name].shape[1] % unit for name in ("input_ids", "labels")] == [0, 0]
-        torch.testing.assert_close(plain.mean_loss(model, batch), plain.mean_loss(model, plain.batch([index])))
+        torch.testing.assert_close(
+            plain.mean_loss(model, batch), plain.mean_loss(model, plain.batch([index]))
+        )
 
 
 def test_a_translation_needs_its_languages(tmp_path):
