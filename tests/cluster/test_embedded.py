@@ -138,10 +138,11 @@ def test_closing_the_terminal_saves_and_an_error_that_is_not_utf8_is_shown(tmp_p
         load_config(tiny_config(tmp_path, task=task, checkpoint={"every": 100})), tmp_path, {}
     )
     window, terminal = pty.openpty()
+    in_terminal = ["env", "--default-signal=HUP", "setsid", "--ctty"]  # The suite may be under `nohup`.
     try:
         driver.gate().close(3)
         driver.process = subprocess.Popen(
-            ["setsid", "--ctty", sys.executable, "-m", "elastic", "train", driver.config_path],
+            [*in_terminal, sys.executable, "-m", "elastic", "train", driver.config_path],
             env=os.environ | {GATES_VARIABLE: str(driver.config_path.parent), "PYTHONUNBUFFERED": ""},
             **dict.fromkeys(["stdin", "stdout", "stderr"], terminal),
         )
