@@ -89,8 +89,8 @@ def test_a_parcel_has_no_weights_and_points_into_the_workers_model():
 
 
 def test_a_data_set_on_disk_arrives_without_its_files(tmp_path):
-    datasets.Dataset.from_list(scripts.texts(5)).save_to_disk(tmp_path / "set")
-    parcel = Parcel.of(model := scripts.Regressor(), {"rows": datasets.load_from_disk(tmp_path / "set")})
+    datasets.Dataset.from_list(scripts.texts(5)).save_to_disk(folder := str(tmp_path / "set"))
+    parcel = Parcel.of(model := scripts.Regressor(), {"rows": datasets.load_from_disk(folder)})
     (tmp_path / "set").rename(tmp_path / "elsewhere")
     assert list(parcel.open(model)["rows"]) == scripts.texts(5)
 

@@ -3,7 +3,6 @@
 import threading
 from pathlib import Path
 
-import ray
 import torch
 
 from elastic.config.section import Section
@@ -41,7 +40,7 @@ class OnBrokenNode(Troubled):
 
     def losses(self, model, batch):
         trouble = Path(self.options.trouble)
-        if trouble.exists() and trouble.read_text() == ray.get_runtime_context().get_node_id():
+        if trouble.exists() and trouble.read_text() == _node_id():
             raise RuntimeError("uncorrectable ECC error")
         return CausalLM.losses(self, model, batch)
 
@@ -76,3 +75,9 @@ class Hoarding(CausalLM):
     def losses(self, model, batch):
         Hoarding.model = model
         return super().losses(model, batch)
+
+
+def _node_id():
+    import ray  # The other tasks here are used with no Ray installed.
+
+    return ray.get_runtime_context().get_node_id()

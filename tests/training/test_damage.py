@@ -51,7 +51,8 @@ def warnings(config):
 
 def flip(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 0x01
+    # The middle of a manifest may be the last digit of a float, which can change and be the same number.
+    data[data.index(b'"digest": "') + 12 if path.name == "manifest.json" else len(data) // 2] ^= 0x01
     path.write_bytes(data)
 
 
