@@ -378,8 +378,9 @@ def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends
         k: v for k, v in stage.cluster.environment.items() if k not in (LOCAL_VARIABLE, POOL_VARIABLE)
     }
     with MockMetadataService() as cloud:
-        config = cast(cluster={"max_failures": 0, "spot_notices": "aws", "spot_endpoint": cloud.url}).config
-        driver = DriverProcess(config, tmp_path, environment)
+        # The nodes read the notice at different moments. Needing both, the run saves at the first.
+        cluster = {"min_workers": 2, "max_failures": 0, "spot_notices": "aws", "spot_endpoint": cloud.url}
+        driver = DriverProcess(cast(cluster=cluster).config, tmp_path, environment)
         try:
             driver.gate().close(5)
             held = stage.hold(driver.start(), 5)
@@ -391,10 +392,11 @@ def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends
             for node in list(stage.nodes):
                 stage.remove_node(node)
             stage.add_node()
+            stage.add_node()
             assert finish(driver) == undisturbed
         finally:
             driver.kill()
-    assert attempts(driver) == [("start", 2, 0), ("preempted", 1, 5)]
+    assert attempts(driver) == [("start", 2, 0), ("preempted", 2, 5)]
     await_no_survivor(warm)
 
 
