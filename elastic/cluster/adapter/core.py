@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 # Each function below says why it needs its private names.
@@ -122,6 +123,18 @@ def start_node(
     node = _PrivateNode(parameters, head=address is None, shutdown_at_exit=False, spawn_reaper=True)
     services.wait_for_node(node.gcs_address, node.plasma_store_socket_name, 120)
     return {"address": node.gcs_address, "node_id": node.node_id}
+
+
+def disconnect() -> None:
+    """`ray.shutdown`, in a process whose other threads go on.
+
+    Ray destroys its core worker some time before it lets go of it, and ends the process if it is used
+    meanwhile. Any thread uses it, by freeing an `ObjectRef` or by running the garbage collector.
+    """
+    driver = worker.global_worker
+    if hasattr(driver, "core_worker"):
+        driver.core_worker = SimpleNamespace(shutdown_driver=driver.core_worker.shutdown_driver)
+    worker.shutdown()
 
 
 def set_auto_init(enabled: bool) -> bool:

@@ -188,15 +188,13 @@ def _init() -> None:
 
 
 def _disconnect(auto_init: bool) -> None:
-    import ray
-
     from elastic.cluster.adapter import core
 
     deadline = time.monotonic() + 20
     threads = [thread for thread in threading.enumerate() if thread.name == RAY_THREAD]
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-    ray.shutdown()
+    core.disconnect()
     if not any(thread.is_alive() for thread in threads):
         core.set_auto_init(auto_init)
 

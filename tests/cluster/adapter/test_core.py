@@ -74,6 +74,28 @@ def test_a_workers_output_is_diverted_and_its_room_is_not_free_and_no_cluster_st
 
 
 @pytest.mark.ray
+def test_a_driver_outlives_its_connection_while_another_thread_frees_references(drive):
+    printed = drive("""
+        import threading
+        from elastic.cluster.driver.connection import joined
+
+        def free_one_by_one():
+            while references and not left.wait(0.0002):
+                references.pop()
+
+        left, freeing = threading.Event(), threading.Thread(target=free_one_by_one)
+        with joined(print):
+            references = [ray.put(number) for number in range(5000)]
+            freeing.start()
+        left.set()
+        freeing.join()
+        with joined(print):
+            print(ray.get(ray.put("joined again")))
+    """)
+    assert "joined again" in printed
+
+
+@pytest.mark.ray
 def test_the_autoscaler_tells_its_limits_and_hears_each_request_until_it_is_cancelled(drive):
     drive("""
         from ray.autoscaler.v2.sdk import get_cluster_status
