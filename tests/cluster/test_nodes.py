@@ -377,6 +377,7 @@ def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends
     environment = {
         k: v for k, v in stage.cluster.environment.items() if k not in (LOCAL_VARIABLE, POOL_VARIABLE)
     }
+    noticed = list(stage.nodes)
     with MockMetadataService() as cloud:
         # The nodes read the notice at different moments. Needing both, the run saves at the first.
         cluster = {"min_workers": 2, "max_failures": 0, "spot_notices": "aws", "spot_endpoint": cloud.url}
@@ -389,13 +390,16 @@ def test_on_a_users_cluster_a_spot_notice_moves_the_run_and_the_fork_server_ends
             driver.until(lambda: "waiting for workers" in read_status(driver.run).detail)
             assert read_status(driver.run).durable_step == 5
             cloud.deadline = None
-            for node in list(stage.nodes):
+            for node in noticed:
                 stage.remove_node(node)
             stage.add_node()
             stage.add_node()
             assert finish(driver) == undisturbed
         finally:
             driver.kill()
+            # A drain cannot be called off, and the next test would wait for these nodes.
+            for node in (node for node in noticed if node in stage.nodes):
+                stage.remove_node(node)
     assert attempts(driver) == [("start", 2, 0), ("preempted", 2, 5)]
     await_no_survivor(warm)
 
