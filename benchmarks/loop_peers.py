@@ -49,11 +49,10 @@ def _model(config: dict[str, Any]) -> Any:
     )
 
 
-def _engine(config: dict[str, Any], **settings: Any) -> Any:
+def _engine(config: dict[str, Any], settings: dict[str, Any]) -> Any:
     _set_up(config)
     model = _model(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
-    settings = deepspeed_config(config) | settings
     return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
 
 
@@ -81,7 +80,7 @@ def _note_step(config: dict[str, Any], ends: list[float]) -> None:
 
 def bare_loop(config: dict[str, Any], **zero: Any) -> tuple[list[float], float]:
     """When each step ended, and peak memory: DeepSpeed with no Ray, log or save."""
-    engine, ends = _engine(config, **deepspeed_config(config, **zero)), []
+    engine, ends = _engine(config, deepspeed_config(config, **zero)), []
     for _ in range(config["train"]["steps"]):
         _step(engine, config)
         _note_step(config, ends)
@@ -130,7 +129,7 @@ def trainer_loop(config: dict[str, Any]) -> tuple[list[float], float]:
 
 def stock_saves(config: dict[str, Any], folder: Path, saves: int) -> list[float]:
     """Seconds that each `save_checkpoint` blocks."""
-    engine, blocked = _engine(config), []
+    engine, blocked = _engine(config, deepspeed_config(config)), []
     for number in range(saves):
         _step(engine, config)
         began = time.time()
@@ -141,7 +140,7 @@ def stock_saves(config: dict[str, Any], folder: Path, saves: int) -> list[float]
 
 def stock_load(config: dict[str, Any], folder: Path, tag: str) -> float:
     """Seconds to load a checkpoint that `ds_to_universal` has converted."""
-    engine = _engine(config, checkpoint={"load_universal": True})
+    engine = _engine(config, deepspeed_config(config) | {"checkpoint": {"load_universal": True}})
     began = time.time()
     loaded, _ = engine.load_checkpoint(str(folder), tag=tag)
     if loaded is None:

@@ -14,15 +14,22 @@ from elastic.tasks.base import Batch
 _COMPILED_WIDTHS = 8
 
 
-def pad_batch(samples: Sequence[Sample], pad_id: int | None, config: RunConfig | None = None) -> Batch:
+def pad_batch(
+    samples: Sequence[Sample],
+    pad_id: int | None,
+    config: RunConfig | None = None,
+    *,
+    sequences: Sequence[str] = (),
+) -> Batch:
     """Pad each field on the right to its longest, and mark the real `input_ids` in `attention_mask`.
 
     Padding is known by position alone, so `pad_id` may also be a token that is learned. If `config`
     asks for `train.compile`, the tokens' widths are rounded up to a few, since each is compiled anew.
+    That goes for the fields that line up with `input_ids`, and for any other `sequences` of tokens.
     """
     filler = {"input_ids": pad_id or 0, "labels": IGNORED}
     marked = [{**one, "attention_mask": np.ones_like(one["input_ids"])} for one in samples]
-    by_token = [
+    by_token = [*sequences] + [
         name for name in marked[0] if all(one[name].shape == one["input_ids"].shape for one in marked)
     ]
     return {

@@ -31,7 +31,6 @@ def require_model(task: Task, model_types: Collection[str], min_seq_len: int) ->
         )
     if seq_len < min_seq_len:
         raise ConfigError(f"data.seq_len is {seq_len}, but task {name} needs at least {min_seq_len}")
-    check_positions(task)
 
 
 def position_limit(model_config: PreTrainedConfig | None) -> int | None:

@@ -27,7 +27,7 @@ from elastic.tasks.base import Batch, Task
 from elastic.tasks.finetuning import metrics
 from elastic.tasks.finetuning.labels import LABEL_FIELDS, Labels, Problem, Survey, label_in, name_of
 from elastic.tasks.padding import pad_batch
-from elastic.tasks.requirements import check_positions, empty_model
+from elastic.tasks.requirements import empty_model
 
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -200,7 +200,6 @@ class Classify(Task):
 
     def build_model(self) -> nn.Module:
         model = empty_model(self, AutoModelForSequenceClassification, "a model that can classify a text")
-        check_positions(self)
         if (seq_len := self.config.data.seq_len) < (
             least := self.tokenizer.num_special_tokens_to_add(True) + 2
         ):

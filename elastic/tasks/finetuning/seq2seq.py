@@ -152,11 +152,7 @@ class Seq2Seq(EncoderDecoder):
     def collate(self, samples: Sequence[Sample]) -> Batch:
         if not self.config.train.compile:
             return super().collate(samples)
-        # Apart, since `pad_batch` rounds only the widths of what lines up with `input_ids`.
-        sources = [{"input_ids": one["input_ids"]} for one in samples]
-        targets = [{"input_ids": one["labels"], "labels": one["labels"]} for one in samples]
-        batch = pad_batch(sources, self.tokenizer.pad_token_id, self.config)
-        return batch | {"labels": pad_batch(targets, None, self.config)["labels"]}
+        return pad_batch(samples, self.tokenizer.pad_token_id, self.config, sequences=["labels"])
 
     def shorten(self, sample: Sample) -> Sample:
         # mBART moves the last label, which it takes for the language, to the front. Any token will do here.
