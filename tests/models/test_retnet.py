@@ -65,6 +65,13 @@ def test_a_sequence_can_go_on_from_its_state(architecture):
     torch.testing.assert_close(rest.logits, model(ids).logits[:, 7:], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+def test_the_base_model_takes_its_state_under_either_name(name):
+    model, ids = tiny_retnet("gated").model, tokens(2, 20)
+    rest = model(ids[:, 7:], **{name: model(ids[:, :7])[CACHE]}).last_hidden_state
+    torch.testing.assert_close(rest, model(ids).last_hidden_state[:, 7:], atol=1e-4, rtol=1e-4)
+
+
 @architectures
 def test_padding_is_masked_by_position_not_by_id(architecture):
     model, ids = tiny_retnet(architecture, pad_token_id=0, eos_token_id=0), tokens(1, 9)

@@ -34,6 +34,14 @@ def test_a_mistake_in_a_task_fails_the_check_at_any_size(tmp_path, task, message
     assert message in result.err
 
 
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_an_error_inside_a_library_names_the_users_line(tmp_path, monkeypatch, folder):
+    library = {}
+    exec(compile("def fail(*_): raise KeyError", f"/usr/lib/{folder}/library.py", "exec"), library)
+    monkeypatch.setattr("tests.support.mistaken_tasks.Detached.losses", lambda *_: library["fail"]())
+    assert "test_trial.py line" in check(tmp_path, "Detached").err
+
+
 @pytest.mark.parametrize(
     ("task", "message"), [("Detached", "no parameter that trains"), ("ChangedInPlace", "inplace operation")]
 )
