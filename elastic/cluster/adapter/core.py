@@ -131,6 +131,7 @@ def disconnect() -> None:
     Ray destroys its core worker some time before it lets go of it, and ends the process if it is used
     meanwhile. Any thread uses it, by freeing an `ObjectRef` or by running the garbage collector.
     """
+    worker.disconnect()
     driver = worker.global_worker
     if hasattr(driver, "core_worker"):
         driver.core_worker = SimpleNamespace(shutdown_driver=driver.core_worker.shutdown_driver)
