@@ -1,12 +1,16 @@
 """A slow node and one that computes wrongly, among separate raylets."""
 
 import contextlib
+import os
+import signal
 
 import pytest
 
 from elastic.cluster.drill.stage import Stage
 from elastic.config.load import load_config
 from elastic.reports.status import read_status
+from elastic.runs.audits import Mismatch
+from elastic.runs.events import Rewound
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
 from tests.support.runs import tiny_config, trajectory
@@ -65,4 +69,17 @@ def test_a_run_that_needs_a_wrong_node_waits_for_another(tmp_path, undisturbed):
         stage.add_node()
         assert driver.wait() == 0, driver.output()
     assert attempts(driver) == [("start", 2, 0), ("corruption", 2, 4), ("corruption", 2, 4)]
+    assert trajectory(driver.config) == undisturbed
+
+
+@pytest.mark.long
+def test_a_wrong_node_is_left_though_a_worker_dies_before_the_verdict_is_returned(tmp_path, undisturbed):
+    with held_at_step_7(tmp_path, 3) as (stage, driver, held):
+        mismatch = Mismatch(step=6, culprits=[held[0].node_id])
+        driver.run.append(Rewound(attempt=1, step=0, automatic=True, cause="outvoted", mismatch=mismatch), 1)
+        os.kill(held[1].pid, signal.SIGKILL)
+        assert held[0].node_id not in {one.node_id for one in stage.hold(driver, 7, after_attempt=1)}
+        driver.gate().open()
+        assert driver.wait() == 0, driver.output()
+    assert attempts(driver) == [("start", 2, 0), ("worker_lost", 2, 0)]
     assert trajectory(driver.config) == undisturbed

@@ -149,7 +149,7 @@ class Supervisor:
         """Not when the memory ran out before the first step, which no batch has a part in."""
         if failure.kind != "memory" or not failure.step:
             return False
-        self._note_progress()
+        self._take_stock()
         if not self.retries.is_short_of_memory(failure):
             return False
         step, cause = self._persist(self.train_run.keeper.durable_step), "the workers ran out of memory"
@@ -267,15 +267,18 @@ class Supervisor:
             raise DamagedTokensError(f"{found}, and it cannot be made again: {error}") from None
         return replace(failure, kind="storage", error=None, node_id=None)
 
-    def _note_progress(self) -> None:
+    def _take_stock(self) -> None:
+        """Of what an attempt recorded before it failed."""
         with contextlib.suppress(StorageError):
             saved = self.retries.note_progress(self.train_run.keeper.durable_step())
-            restored = self.driver.run.history().last(Restored)
+            history = self.driver.run.history()
+            self.wrong_nodes.remember(history.wrong_nodes)
+            restored = history.last(Restored)
             if (restored and self.retries.note_recovery(restored.oldest_step)) or saved:
                 self.strikes.note_progress()
 
     def _back_off(self, failure: Failure) -> None:
-        self._note_progress()
+        self._take_stock()
         verdict = self.retries.judge(failure, avoidable=self._blame(failure.node_id))
         if isinstance(verdict, ElasticError):
             raise verdict

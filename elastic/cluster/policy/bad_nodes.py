@@ -72,7 +72,7 @@ class WrongNodes:
         """One side of that dispute, which sits out so that another node can give its opinion."""
 
     def remember(self, culprits: Collection[str]) -> None:
-        """Those that an earlier driver found. They may have been mended since."""
+        """Those in the journal. An earlier driver's may have been mended since, so none is barred."""
         for node in culprits:
             self._strikes.shun(node, math.inf)
 
