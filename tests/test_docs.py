@@ -200,7 +200,7 @@ def test_the_commands_of_a_page_run_in_a_checkout(page, tmp_path):
         run_blocks(blocks(WALKTHROUGH[0])[:1], tmp_path)
     elif "config.yaml" in own and "elastic init" not in own:
         run_blocks(blocks(TUTORIAL)[:1], tmp_path)
-    if "elastic import" in own:
+    if re.search("^elastic import", own, re.MULTILINE):
         leave_another_trainers_checkpoint(tmp_path)
     run_blocks(found, tmp_path)
 
