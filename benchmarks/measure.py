@@ -120,11 +120,11 @@ def show_ratio(label: str, ratio: float, target: str) -> None:
 
 
 def run_parts(description: str | None, parts: Mapping[str, Callable[[Path, int], None]]) -> None:
-    """A script's command line. Each part gets a scratch folder and the number of runs."""
+    """A script's command line. Each part gets its own scratch folder, and the number of runs."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [options.only] if options.only else parts:
+    for name in [options.only] if options.only else parts:
+        with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder), options.runs)
