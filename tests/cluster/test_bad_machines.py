@@ -83,3 +83,21 @@ def test_a_wrong_node_is_left_though_a_worker_dies_before_the_verdict_is_returne
         assert driver.wait() == 0, driver.output()
     assert attempts(driver) == [("start", 2, 0), ("worker_lost", 2, 0)]
     assert trajectory(driver.config) == undisturbed
+
+
+@pytest.mark.long
+def test_a_wrong_node_is_left_though_another_is_preempted_before_the_verdict(tmp_path, undisturbed):
+    with held_at_step_7(tmp_path, 4) as (stage, driver, held):
+        mismatch = Mismatch(step=6, culprits=[held[0].node_id])
+        driver.run.append(Rewound(attempt=1, step=0, automatic=True, cause="outvoted", mismatch=mismatch), 1)
+        preempted, handover = stage.cluster.node(held[1].node_id), driver.gate("copy.begin")
+        handover.close(7)
+        stage.cluster.drain(preempted)
+        driver.until(handover.held)
+        stage.remove_node(preempted)
+        handover.open()
+        assert held[0].node_id not in {one.node_id for one in stage.hold(driver, 7, after_attempt=1)}
+        driver.gate().open()
+        assert driver.wait() == 0, driver.output()
+    assert attempts(driver) == [("start", 2, 0), ("preempted", 2, 0)]
+    assert trajectory(driver.config) == undisturbed

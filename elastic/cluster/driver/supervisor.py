@@ -102,6 +102,8 @@ class Supervisor:
             ending = self._attempt(nodes, reason, detail)
             outcome, failure = ending.outcome, ending.failure
             self._unsaved = not last_chance and self._leaves_unsaved(ending)
+            if failure:
+                self._take_stock()
             if outcome and outcome.kind == "finished":
                 return RunEnded(state="finished", step=outcome.step, detail=outcome.detail)
             if outcome and outcome.kind == "rolled_back":
@@ -149,7 +151,6 @@ class Supervisor:
         """Not when the memory ran out before the first step, which no batch has a part in."""
         if failure.kind != "memory" or not failure.step:
             return False
-        self._take_stock()
         if not self.retries.is_short_of_memory(failure):
             return False
         step, cause = self._persist(self.train_run.keeper.durable_step), "the workers ran out of memory"
@@ -278,7 +279,6 @@ class Supervisor:
                 self.strikes.note_progress()
 
     def _back_off(self, failure: Failure) -> None:
-        self._take_stock()
         verdict = self.retries.judge(failure, avoidable=self._blame(failure.node_id))
         if isinstance(verdict, ElasticError):
             raise verdict
@@ -309,6 +309,7 @@ class Supervisor:
             except StorageError as error:
                 if self.stop.cause:
                     raise
+                self._take_stock()
                 self._back_off(Failure("storage", f"the driver could not use storage: {error}"))
 
     def _say(self, waiting: str | None) -> None:
