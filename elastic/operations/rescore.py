@@ -17,7 +17,6 @@ from elastic.models.mapped import map_weights
 from elastic.runs.formats import finite
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
-from elastic.training.setup.assets import check_model
 from elastic.training.setup.job import Job
 from elastic.training.setup.model import (
     DTYPES,
@@ -26,6 +25,7 @@ from elastic.training.setup.model import (
     initial_model,
     on_any_machine,
 )
+from elastic.training.setup.model_check import check_model
 from elastic.training.step.evaluation import Evaluator, Score
 from elastic.training.step.feed import EvalSet
 from elastic.training.step.passes import MicroBatchRunner

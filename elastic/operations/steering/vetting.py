@@ -12,8 +12,8 @@ from elastic.operations.steering.proposal import ORDER
 from elastic.runs.course import Course
 from elastic.runs.run import Run
 from elastic.tasks.base import Task
-from elastic.training.setup.assets import check_model
 from elastic.training.setup.job import Job, check_worker_count, checked_plan
+from elastic.training.setup.model_check import check_model
 from elastic.training.step.evaluation import check_metric
 
 

@@ -36,11 +36,11 @@ from elastic.training.optim.schedules import Schedule
 from elastic.training.policy.timeline import Timeline
 from elastic.training.setup.assets import (
     MODEL,
-    check_model,
     fresh_assets,
     from_assets,
     stored_assets,
 )
+from elastic.training.setup.model_check import check_model
 from elastic.training.step.evaluation import Evaluator, Score, check_metric
 from elastic.training.step.feed import EvalSet, Feed
 from elastic.training.step.passes import MicroBatchRunner
