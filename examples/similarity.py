@@ -51,7 +51,7 @@ class Similarity(Task):
     def collate(self, samples):
         texts = [{"input_ids": one[side]} for side in SIDES for one in samples]
         scores = torch.from_numpy(np.stack([one["score"] for one in samples]))
-        return pad_batch(texts, self.tokenizer.pad_token_id) | {"score": scores}
+        return pad_batch(texts, self.tokenizer.pad_token_id, self.config) | {"score": scores}
 
     def build_model(self):
         with empty_parameters():

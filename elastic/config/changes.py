@@ -90,7 +90,8 @@ def amendable_in(config: RunConfig) -> tuple[str, ...]:
     if config.task.type != SCRIPT:
         return AMENDABLE
     rates = () if "scheduler" in config.task.options else ("train.steps", "optimizer.lr", "schedule")
-    return (*rates, "optimizer.clip", "optimizer.betas", "optimizer.eps", "checkpoint", "guard")
+    optimizer = ("optimizer.clip", "optimizer.betas", "optimizer.eps")
+    return (*rates, *optimizer, "train.compile", "checkpoint", "guard")
 
 
 def values_of(config: RunConfig) -> dict[str, Any]:

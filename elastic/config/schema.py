@@ -12,6 +12,7 @@ from elastic.config.optimization import OptimizerConfig, ScheduleConfig
 from elastic.config.section import Section
 from elastic.config.tracking import TrackingConfig
 from elastic.config.training import CheckpointConfig, EvalConfig, GuardConfig, TrainConfig
+from elastic.errors import ConfigError
 
 _AUDIT_EVERY = 200
 """An audit costs a pass or two, which is then about 1% of a run with only one pass in a step."""
@@ -67,6 +68,14 @@ class RunConfig(Section):
                 "Use stage 0, or rms_adamw"
             )
         return self
+
+    def check_compile(self) -> None:
+        """Not a validator: a run's first config is also read with the ZeRO stage of a later attempt."""
+        if self.train.compile and self.zero_stage == 3:
+            raise ConfigError(
+                "train.compile cannot resume exactly at ZeRO stage 3, whose hooks cut the compiled graph "
+                "differently from one attempt to the next; use stage 0 to 2"
+            )
 
     def as_given(self) -> dict[str, Any]:
         """Plain values that load as this config. A default that depends on the model stays a default."""

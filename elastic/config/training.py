@@ -51,8 +51,9 @@ class TrainConfig(Section):
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     compile: bool = False
-    """Train through `torch.compile`, at ZeRO stages 0 to 2. Each shape of micro-batch is compiled once, into
-    `TORCHINDUCTOR_CACHE_DIR`; on a CPU that needs a C++ compiler."""
+    """Run the model's longest stack of blocks through `torch.compile`, at ZeRO stages 0 to 2. Each shape of
+    micro-batch, up to 256, is compiled once, into `TORCHINDUCTOR_CACHE_DIR`; on a CPU that needs a C++
+    compiler."""
 
     @property
     def micro_batches(self) -> int:

@@ -26,7 +26,7 @@ from elastic.training.step.utilisation import Utilisation
 
 
 class _Flags(NamedTuple):
-    """They ride on the step's all-reduce, so all ranks act at the same step."""
+    """Any rank may raise one. They are sent with the step's all-reduce, so all act at the same step."""
 
     pause: bool
     hand_over: bool

@@ -158,6 +158,36 @@ def test_an_amended_run_goes_on_whether_or_not_the_script_is_edited(tmp_path, mo
     assert rates == [0.01, 0.01, 0.02, 0.02, 0.02]
 
 
+class DearerCompiled(scripts.Regressor):
+    def forward(self, x, labels=None):
+        output = super().forward(x, labels)
+        return output | {"loss": output["loss"] + 1000 * torch.compiler.is_compiling()}
+
+
+@pytest.mark.long
+def test_an_amendment_turns_a_scripts_compiling_off(tmp_path, monkeypatch):
+    def script():
+        given = arguments(tmp_path, max_steps=2, torch_compile=True, lr_scheduler_type="constant")
+        return elastic.Trainer(DearerCompiled(), given, train_dataset=scripts.points(8))
+
+    without_ray(monkeypatch)
+    (first := script()).train()
+    elastic.amend_run(first.elastic_run, ["train.steps=4", "train.compile=false"], rewarm=1)
+    (again := script()).train()
+    assert [entry["loss"] > 1000 for entry in logs(again) if "loss" in entry] == [True, True, False, False]
+
+
+def test_no_amendment_compiles_a_run_at_stage_3(tmp_path):
+    settings = {"deepspeed": {"zero_optimization": {"stage": 3}}}
+    trainer = elastic.Trainer(
+        scripts.Regressor(), arguments(tmp_path), train_dataset=scripts.points(8), elastic=settings
+    )
+    with driving(prepare_script(trainer, print)):
+        pass
+    with pytest.raises(elastic.ConfigError, match="cannot resume exactly at ZeRO stage 3"):
+        elastic.amend_run(trainer.elastic_run, ["train.compile=true"])
+
+
 def test_what_a_scripts_own_scheduler_gives_cannot_be_amended(tmp_path):
     given = arguments(tmp_path, lr_scheduler_type="polynomial")
     trainer = elastic.Trainer(scripts.Regressor(), given, train_dataset=scripts.points(8))

@@ -3,12 +3,15 @@
 from itertools import product
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
+from elastic.errors import ConfigError
 from elastic.operations.export import export
 from elastic.operations.rescore import score_model
 from elastic.training.faults import Fault
 from elastic.training.local import train_locally
+from elastic.training.setup import compilation
 from elastic.training.setup.job import Job
 from tests.support.families import FAMILIES, family
 from tests.support.runs import (
@@ -105,3 +108,14 @@ def test_a_compiled_model_resumes_exactly_from_a_cache_that_outlives_its_workers
     assert trajectory(paused) == trajectory(steady)
     assert built
     assert sorted((tmp_path / "cache").rglob("*.so")) == built
+
+
+def test_a_shape_past_the_compilers_limit_is_refused_with_advice(monkeypatch):
+    monkeypatch.setattr(compilation, "_MOST_SHAPES", 2)
+    block = torch.nn.Tanh()
+    compilation.compile_blocks(block)
+    with torch.compiler.set_stance(force_backend="eager"):  # The limit needs no kernels built.
+        for width in (2, 3, 2):
+            block(torch.ones(width))
+        with pytest.raises(ConfigError, match=r"more than 2 shapes of batch.*pad_to_multiple_of"):
+            block(torch.ones(4))

@@ -33,7 +33,16 @@ if TYPE_CHECKING:
 
 ORDER = ("data", "train.global_batch", "train.epochs")
 """The keys that need to know how far the run has come through its data."""
-_PLAIN = ("train.steps", "optimizer", "schedule", "checkpoint", "guard", "eval.every", "eval.patience")
+_PLAIN = (
+    "train.steps",
+    "train.compile",
+    "optimizer",
+    "schedule",
+    "checkpoint",
+    "guard",
+    "eval.every",
+    "eval.patience",
+)
 """The schema is all that these need to be checked against, so neither torch nor the task is imported."""
 
 
@@ -87,6 +96,8 @@ def propose(
     later = course.amendments[stage:]
     for amendment in later:
         configs.append(_amended_again(configs[-1], amendment, without=() if cause else keys))
+    for amended in configs[1:]:
+        amended.check_compile()
 
     stages = [stage, *range(stage, stage + len(later) + 1)]
     data = [PreparedData.model_validate(known) if (known := course.data(n)) else None for n in stages]

@@ -90,11 +90,7 @@ def apply_training_options(model: nn.Module, task: Task) -> None:
             "does); use stage 0 to 2"
         )
     if train.compile:
-        if task.config.zero_stage == 3:
-            raise ConfigError(
-                "train.compile cannot resume exactly at ZeRO stage 3, whose hooks cut the compiled graph "
-                "differently from one attempt to the next; use stage 0 to 2"
-            )
+        task.config.check_compile()
         compile_blocks(model)
 
 
