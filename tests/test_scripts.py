@@ -49,3 +49,20 @@ def test_estimates_are_compared_with_a_run(python):
     table = python("-m", "benchmarks.estimates", "--width", "128", "--case", "stage 2")
     estimated, stored = map(float, table.splitlines()[-1].split("|")[-3:-1])
     assert estimated == pytest.approx(stored, rel=0.02)
+
+
+def test_a_recipe_is_scored_before_and_after_training(python):
+    before, after = python("-m", "benchmarks.recipes", "mlm", "--workers", "1").splitlines()[-1].split()[2:4]
+    assert float(after) < float(before)
+
+
+def test_tokenising_is_measured(python):
+    table = python("-m", "benchmarks.tokenising", "rate", "--megabytes", "0.5", "--repeats", "1")
+    assert len(re.findall(r"words, \.\w+ \| \d", table)) == 4
+    assert re.search(r"\d MB", python("-m", "benchmarks.tokenising", "memory", "--megabytes", "0.5"))
+
+
+@pytest.mark.ray
+def test_the_soak_counts_its_faults(python):
+    said = python("-m", "benchmarks.soak", "--seeds", "1", "--first-seed", "2", "--faults", "2")
+    assert "2 faults over 1 seeds: nothing lost" in said
